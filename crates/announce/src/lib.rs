@@ -1,0 +1,3 @@
+//! ARP, NDP, holder election, BGP and BFD as state machines without I/O.
+//!
+//! Internal to MoorLB: this crate has no stable interface.

@@ -1,0 +1,3 @@
+//! Everything that MoorLB asks of the Linux kernel.
+//!
+//! Internal to MoorLB: this crate has no stable interface.

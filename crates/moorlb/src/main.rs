@@ -1,0 +1,3 @@
+//! The `moorlb` command.
+
+fn main() {}

@@ -1,0 +1,69 @@
+//! What one node's deliver stage does: the planner's output and the kernel's input.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::Port;
+
+/// Everything that one node forwards.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Delivery {
+    pub routes: BTreeMap<Frontend, Route>,
+    /// Pool addresses. No interface has them, so the node answers their ping and refuses their undeclared ports.
+    pub floating: BTreeSet<IpAddr>,
+    /// Where this node's own pods are. They count as inside the cluster and keep their address.
+    pub pod_networks: Vec<IpNet>,
+    /// The node's own addresses, at most one of each family.
+    pub node_addresses: Vec<IpAddr>,
+}
+
+/// What a client connects to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Frontend {
+    pub address: IpAddr,
+    pub port: Port,
+}
+
+/// Where one frontend's new connections go.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// For this node's own processes and pods, sorted. Empty refuses the connection.
+    pub inside: Arc<[Backend]>,
+    /// For every other client, sorted. Empty refuses the connection.
+    pub outside: Arc<[Backend]>,
+    /// Chooses the backend by the client's address instead of at random.
+    pub affinity: bool,
+    /// The clients that may connect, without overlaps. `None` admits all.
+    pub allowed: Option<Arc<[IpNet]>>,
+    /// The cluster's own service proxy forwards; only `allowed` applies.
+    pub delegated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Backend {
+    pub address: SocketAddr,
+    /// On this node, so its replies pass through here without source NAT.
+    pub local: bool,
+}
+
+impl Frontend {
+    pub fn socket_address(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.port.number)
+    }
+}
+
+impl Route {
+    pub fn admits(&self, client: IpAddr) -> bool {
+        self.allowed.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))
+    }
+}
+
+impl fmt::Display for Frontend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.socket_address(), self.port.protocol)
+    }
+}
