@@ -1,3 +1,6 @@
 //! Everything that MoorLB asks of the Linux kernel.
 //!
 //! Internal to MoorLB: this crate has no stable interface.
+
+pub mod links;
+pub mod packet;

@@ -3,9 +3,11 @@
 //! Internal to MoorLB: this crate has no stable interface.
 
 mod delivery;
+mod link;
 mod port;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
+pub use link::{Link, Links, Mac};
 pub use port::{Listener, Port, PortRange, Protocol};
 
 use std::fmt;

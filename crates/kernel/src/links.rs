@@ -1,0 +1,198 @@
+//! Follows this network namespace's links, addresses and default routes over rtnetlink.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use ipnet::IpNet;
+use moorlb_net::{Family, Link, Links, Mac};
+use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
+use rtnetlink::{Handle, MulticastGroup};
+use tokio::sync::watch;
+
+/// Marks the routes and rules that MoorLB itself adds. The number is unassigned in `rt_protos`.
+pub(crate) const OWN_PROTOCOL: u8 = 109;
+
+/// Pods come and go in bursts, each with a link; one reading covers the burst.
+const PAUSE_BETWEEN_READINGS: Duration = Duration::from_millis(50);
+
+/// The links as they are now.
+pub async fn read() -> io::Result<Links> {
+    dump(&connect()?).await
+}
+
+/// The links, kept current by a task on the caller's runtime until the last receiver is dropped.
+pub async fn watch() -> io::Result<watch::Receiver<Links>> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
+    let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    let (connection, _, mut notices) = rtnetlink::new_multicast_connection(&groups)?;
+    tokio::spawn(connection);
+    let handle = connect()?;
+    let (sender, receiver) = watch::channel(dump(&handle).await?);
+    tokio::spawn(async move {
+        let mut stale = false;
+        loop {
+            while !stale {
+                tokio::select! {
+                    () = sender.closed() => return,
+                    notice = notices.next() => match notice {
+                        Some((message, _)) => stale = matters(&message),
+                        None => return tracing::error!("the kernel no longer reports link changes"),
+                    },
+                }
+            }
+            while let Some(Some(_)) = notices.next().now_or_never() {}
+            match dump(&handle).await {
+                Ok(links) => {
+                    stale = false;
+                    sender.send_if_modified(|known| std::mem::replace(known, links) != *known);
+                    tokio::time::sleep(PAUSE_BETWEEN_READINGS).await;
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot read the links; trying again");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    });
+    Ok(receiver)
+}
+
+pub(crate) fn connect() -> io::Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+/// Anything but a change to a specific route; an overrun too, since it may have hidden anything.
+fn matters(message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
+    match &message.payload {
+        NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route) | RouteNetlinkMessage::DelRoute(route)) => {
+            route.header.destination_prefix_length == 0
+        }
+        _ => true,
+    }
+}
+
+async fn dump(handle: &Handle) -> io::Result<Links> {
+    let messages: Vec<_> = handle.link().get().execute().try_collect().await.map_err(io::Error::other)?;
+    let mut links: BTreeMap<u32, Link> = messages.iter().map(|message| (message.header.index, link(message))).collect();
+
+    let addresses: Vec<_> = handle.address().get().execute().try_collect().await.map_err(io::Error::other)?;
+    for message in &addresses {
+        if let Some(link) = links.get_mut(&message.header.index) {
+            link.addresses.extend(address(message));
+        }
+    }
+
+    for (family, kernel_family) in [(Family::V4, AddressFamily::Inet), (Family::V6, AddressFamily::Inet6)] {
+        let mut request = RouteMessage::default();
+        request.header.address_family = kernel_family;
+        let mut exits = Vec::new();
+        let mut routes = std::pin::pin!(handle.route().get(request).execute());
+        while let Some(route) = routes.try_next().await.map_err(io::Error::other)? {
+            // A kernel without IPv6 answers with the other family's routes.
+            if route.header.address_family == kernel_family {
+                exits.extend(default_exits(&route));
+            }
+        }
+        exits.sort();
+        let best = exits.first().filter(|exit| !exit.side_table).map(|exit| exit.metric);
+        for exit in exits {
+            let Some(link) = links.get_mut(&exit.link) else { continue };
+            link.gateways.extend(exit.gateway.filter(|gateway| !link.gateways.contains(gateway)));
+            if !exit.side_table && Some(exit.metric) == best && !link.default_for.contains(&family) {
+                link.default_for.push(family);
+            }
+        }
+    }
+
+    // A VRF's members have a controller too, but they keep their addresses.
+    for message in &messages {
+        let is_port = message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::Controller(_)));
+        let routable = |own: &IpNet| !matches!(own.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local());
+        if is_port && links.get(&message.header.index).is_some_and(|link| !link.addresses.iter().any(routable)) {
+            links.remove(&message.header.index);
+        }
+    }
+    Ok(Links(links.into_values().collect()))
+}
+
+fn link(message: &LinkMessage) -> Link {
+    let flags = message.header.flags;
+    let speaks_arp = message.header.link_layer_type == LinkLayerType::Ether && !flags.contains(LinkFlags::Noarp);
+    let up = flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
+    let mut link = Link { index: message.header.index, up, ..Link::default() };
+    for attribute in &message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name.clone_from(name),
+            LinkAttribute::Mtu(mtu) => link.mtu = *mtu,
+            LinkAttribute::Address(bytes) if speaks_arp => link.mac = bytes.as_slice().try_into().ok().map(Mac),
+            _ => {}
+        }
+    }
+    link
+}
+
+fn address(message: &AddressMessage) -> Option<IpNet> {
+    if message.header.flags.contains(AddressHeaderFlags::Dadfailed) {
+        return None;
+    }
+    // On a point-to-point link `Address` is the far end and `Local` is ours.
+    let mut found = None;
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(local) => found = Some(*local),
+            AddressAttribute::Address(address) => found = found.or(Some(*address)),
+            _ => {}
+        }
+    }
+    IpNet::new(found?, message.header.prefix_len).ok()
+}
+
+/// One next hop of a default route. The best sorts first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Exit {
+    side_table: bool,
+    metric: u32,
+    link: u32,
+    gateway: Option<IpAddr>,
+}
+
+fn default_exits(route: &RouteMessage) -> Vec<Exit> {
+    let header = &route.header;
+    let own = header.protocol == RouteProtocol::from(OWN_PROTOCOL);
+    if header.destination_prefix_length != 0 || header.kind != RouteType::Unicast || own {
+        return Vec::new();
+    }
+    let gateway = |attributes: &[RouteAttribute]| {
+        attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(v4)) => Some(IpAddr::V4(*v4)),
+            RouteAttribute::Gateway(RouteAddress::Inet6(v6)) => Some(IpAddr::V6(*v6)),
+            _ => None,
+        })
+    };
+    let side_table = header.table != RouteHeader::RT_TABLE_MAIN;
+    let mut exit = Exit { side_table, gateway: gateway(&route.attributes), ..Exit::default() };
+    let mut hops = &[][..];
+    for attribute in &route.attributes {
+        match attribute {
+            RouteAttribute::Oif(index) => exit.link = *index,
+            RouteAttribute::Priority(metric) => exit.metric = *metric,
+            RouteAttribute::MultiPath(paths) => hops = paths,
+            _ => {}
+        }
+    }
+    if hops.is_empty() {
+        return vec![exit];
+    }
+    hops.iter().map(|hop| Exit { link: hop.interface_index, gateway: gateway(&hop.attributes), ..exit }).collect()
+}
