@@ -1,0 +1,41 @@
+//! MoorLB's benchmarks: one module and one subcommand per feature. `docs/performance.md` holds the figures.
+
+mod nodes;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+/// Measures MoorLB beside its peers, in the lab. Needs root.
+#[derive(Parser)]
+struct Options {
+    /// Which benchmarks to run [default: all].
+    #[arg(value_enum)]
+    benchmarks: Vec<Benchmark>,
+    /// Fewer and shorter rounds, for a first look.
+    #[arg(long)]
+    quick: bool,
+    /// The binary to measure.
+    #[arg(long, default_value_os_t = moorlb_lab::binary_beside_this_one())]
+    moorlb: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// Service creation to first answer, and idle memory beside kube-proxy.
+    Nodes,
+}
+
+fn main() {
+    let options = Options::parse();
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this is a debug build; `make bench` gives figures worth keeping");
+    }
+    let chosen = if options.benchmarks.is_empty() { Benchmark::value_variants() } else { &options.benchmarks };
+    for benchmark in chosen {
+        println!("\n## {benchmark:?}\n");
+        match benchmark {
+            Benchmark::Nodes => nodes::run(&options),
+        }
+    }
+}
