@@ -4,10 +4,12 @@
 
 mod delivery;
 mod link;
+mod mapping;
 mod port;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
 pub use link::{Link, Links, Mac};
+pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target};
 pub use port::{Listener, Port, PortRange, Protocol};
 
 use std::fmt;
