@@ -1,3 +1,6 @@
 //! ARP, NDP, holder election, BGP and BFD as state machines without I/O.
 //!
 //! Internal to MoorLB: this crate has no stable interface.
+
+pub mod bfd;
+pub mod bgp;

@@ -4,3 +4,4 @@
 
 pub mod links;
 pub mod packet;
+pub mod peering;

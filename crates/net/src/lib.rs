@@ -2,6 +2,7 @@
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
+pub mod bgp;
 mod delivery;
 mod link;
 mod mapping;
