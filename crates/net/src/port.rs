@@ -16,6 +16,7 @@ pub enum Protocol {
 
 /// A protocol and a port number, written `TCP/80`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Port {
     pub protocol: Protocol,
     pub number: u16,
@@ -103,6 +104,20 @@ impl FromStr for Port {
             PortRange { protocol, first, last } if first == last => Ok(Self { protocol, number: first }),
             _ => Err(format!("{text:?} is a range, not one port")),
         }
+    }
+}
+
+impl TryFrom<String> for Port {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Port> for String {
+    fn from(port: Port) -> Self {
+        port.to_string()
     }
 }
 

@@ -1,0 +1,136 @@
+//! The `AddressPool` kind.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Selector;
+use crate::bgp::BgpAnnouncement;
+use crate::l2::L2Announcement;
+
+/// Addresses for LoadBalancer Services, who may have them, and how the network learns where they are.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "moorlb.io",
+    version = "v1beta1",
+    kind = "AddressPool",
+    category = "moorlb",
+    status = "AddressPoolStatus",
+    doc = "Addresses for LoadBalancer Services. A pool named nodes restricts the use of the nodes' own addresses.",
+    validation = Rule::new("self.metadata.name == 'nodes' || (has(self.spec.addresses) && size(self.spec.addresses) > 0)")
+        .message("spec.addresses needs at least one address, range or CIDR"),
+    validation = Rule::new("self.metadata.name != 'nodes' || !has(self.spec.announce)")
+        .message("the nodes' own addresses need no announcing: remove spec.announce"),
+    printcolumn = r#"{"name":"Addresses","type":"string","jsonPath":".spec.addresses"}"#,
+    printcolumn = r#"{"name":"Auto","type":"boolean","jsonPath":".spec.autoAssign"}"#,
+    printcolumn = r#"{"name":"Used","type":"integer","jsonPath":".status.used"}"#,
+    printcolumn = r#"{"name":"Free IPv4","type":"integer","jsonPath":".status.ipv4.free"}"#,
+    printcolumn = r#"{"name":"Free IPv6","type":"integer","jsonPath":".status.ipv6.free"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AddressPoolSpec {
+    /// Single addresses, ranges (192.0.2.240-192.0.2.250) and CIDRs, of either family. They are used in this order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1024), inner(length(max = 128)))]
+    pub addresses: Vec<String>,
+    /// Whether Services that ask for nothing get addresses from this pool.
+    #[serde(default = "yes")]
+    pub auto_assign: bool,
+    /// Higher is tried first. Among equals, pools that select their Services come first, then names in order.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub priority: i32,
+    /// Never hand out IPv4 addresses that end in .0 or .255.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_end_addresses: bool,
+    /// Namespaces whose Services are admitted. With neither this nor namespaceSelectors, all are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<String>,
+    /// Admits the namespaces that match any of these, besides those in namespaces.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespace_selectors: Vec<Selector>,
+    /// Admits only Services that match one of these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub service_selectors: Vec<Selector>,
+    /// Lets Services of different namespaces share an address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub share_across_namespaces: bool,
+    /// Only nodes that match one of these serve or announce the pool.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_selectors: Vec<Selector>,
+    /// Also uses nodes labelled node.kubernetes.io/exclude-from-external-load-balancers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ignore_exclude_label: bool,
+    /// How the network learns of the addresses. The entries add up. The default is ARP and NDP from any node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    #[x_kube(validation = Rule::new("size(self) <= 1 || self.all(entry, !has(entry.none))")
+        .message("none cannot be combined with other announcements"))]
+    pub announce: Vec<Announcement>,
+}
+
+/// Exactly one of l2, bgp and none.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("[has(self.l2), has(self.bgp), has(self.none)].exists_one(set, set)")
+    .message("each announcement needs exactly one of l2: {}, bgp: {} and none: {}"))]
+pub struct Announcement {
+    /// One node answers ARP and NDP for each address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub l2: Option<L2Announcement>,
+    /// Nodes announce routes to their BGP peers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bgp: Option<BgpAnnouncement>,
+    /// Only allocates. Something else must bring the packets to the nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub none: Option<NoAnnouncement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NoAnnouncement {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AddressPoolStatus {
+    /// Addresses in use, of both families. A shared address counts once.
+    pub used: i64,
+    pub ipv4: Usage,
+    pub ipv6: Usage,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Usage {
+    pub used: i64,
+    /// Capped at 2^53 - 1, the most that every JSON reader holds exactly.
+    pub free: i64,
+}
+
+impl Default for AddressPoolSpec {
+    fn default() -> Self {
+        Self {
+            addresses: Vec::new(),
+            auto_assign: true,
+            priority: 0,
+            skip_end_addresses: false,
+            namespaces: Vec::new(),
+            namespace_selectors: Vec::new(),
+            service_selectors: Vec::new(),
+            share_across_namespaces: false,
+            node_selectors: Vec::new(),
+            ignore_exclude_label: false,
+            announce: Vec::new(),
+        }
+    }
+}
+
+fn yes() -> bool {
+    true
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

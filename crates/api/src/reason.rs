@@ -1,0 +1,45 @@
+//! Why a Service is as it is: the reasons of the `moorlb.io/Ready` condition.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reason {
+    /// The only reason with status `True`.
+    Serving,
+    /// It has addresses, but no pod to send connections to.
+    NoEndpoints,
+    /// Another Service, a host process or a hostPort pod holds a port, or the port is reserved.
+    PortConflict,
+    /// No node can serve or announce it.
+    NoEligibleNodes,
+    /// An annotation or field cannot be read.
+    InvalidRequest,
+    /// It is larger than MoorLB's limits.
+    LimitExceeded,
+    /// The pool that it names is missing or invalid, or does not admit it.
+    PoolUnavailable,
+    /// Every pool that admits it is full.
+    PoolExhausted,
+    /// The address that it names is in no pool, is a node's, or cannot be shared.
+    AddressUnavailable,
+    /// Another host on the LAN answers for its address.
+    AddressConflict,
+    /// A node is checking that nobody on the LAN has its new address.
+    Probing,
+    /// Another controller keeps overwriting its status.
+    RivalController,
+}
+
+impl Reason {
+    pub fn is_ready(self) -> bool {
+        self == Self::Serving
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}

@@ -1,0 +1,71 @@
+//! The `NodeReport` kind: what only a node knows.
+
+use std::net::IpAddr;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResource, CustomResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::l2::L2Report;
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "moorlb.io",
+    version = "v1beta1",
+    kind = "NodeReport",
+    category = "moorlb",
+    status = "NodeReportStatus",
+    doc = "What the MoorLB agent on the node of this name has found. The agent writes it when something changes.",
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#,
+    printcolumn = r#"{"name":"Problem","type":"string","jsonPath":".status.problem"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+pub struct NodeReportSpec {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeReportStatus {
+    /// The agent's version.
+    #[serde(default)]
+    pub version: String,
+    /// Why the agent cannot forward. While this is set the node is listed for no Service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// Ports that processes on the host listen on, other than on loopback.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub listeners: Vec<HostListener>,
+    /// The name of the CNI on this node, if its eBPF routing can bypass netfilter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bypassing_cni: Option<String>,
+    /// Things about the host that can stop traffic.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<Finding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub l2: Option<L2Report>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HostListener {
+    pub protocol: String,
+    pub port: u16,
+    /// 0.0.0.0 or :: for every address of that family.
+    pub address: IpAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    /// The kind of finding, in CamelCase.
+    pub reason: String,
+    pub message: String,
+    pub remedy: String,
+}
+
+/// Without the status subresource: the agent owns the whole object, so one write creates or updates it.
+pub(crate) fn crd() -> CustomResourceDefinition {
+    let mut crd = NodeReport::crd();
+    for version in &mut crd.spec.versions {
+        version.subresources = None;
+    }
+    crd
+}

@@ -1,0 +1,102 @@
+//! The record of what a Service holds, stored as JSON in its `moorlb.io/Assigned` condition.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use moorlb_api::names::NODES_POOL;
+use moorlb_net::Port;
+use serde::{Deserialize, Serialize};
+
+/// Stored in users' clusters: fields may be added, with a default, but never renamed or given a new meaning.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignment {
+    pub pool: String,
+    /// From the built-in pool: which ports it holds on which nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<NodeShare>,
+    /// From any other pool: at most one address of each family.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
+    /// The ports that it holds on `addresses`.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub ports: BTreeSet<Port>,
+    /// Those of `addresses` that some other host on the LAN may have. Nothing is forwarded for them yet.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probing: Vec<IpAddr>,
+    /// How `addresses` are announced, so that they keep working if their pool is deleted.
+    #[serde(skip_serializing_if = "is_false")]
+    pub l2: bool,
+    #[serde(skip_serializing_if = "is_false")]
+    pub bgp: bool,
+    /// The cluster's own service proxy forwards.
+    #[serde(skip_serializing_if = "is_false")]
+    pub delegated: bool,
+    /// Until when, in Unix seconds, a pool that admits the Service replaces these node addresses.
+    #[serde(rename = "provisionalUntil", skip_serializing_if = "Option::is_none")]
+    pub provisional_until: Option<i64>,
+    /// What an earlier load balancer had given it outside every pool. A pool that gains them gives them back.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub former: Vec<IpAddr>,
+}
+
+/// Nodes on which a Service holds the same ports.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeShare {
+    pub nodes: Vec<String>,
+    pub ports: BTreeSet<Port>,
+}
+
+impl Assignment {
+    pub fn is_on_nodes(&self) -> bool {
+        self.pool == NODES_POOL
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shares.is_empty() && self.addresses.is_empty()
+    }
+
+    /// Each node that it holds ports on, with those ports.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &BTreeSet<Port>)> {
+        self.shares.iter().flat_map(|share| share.nodes.iter().map(|node| (node.as_str(), &share.ports)))
+    }
+
+    /// The pool addresses that are ready to be forwarded.
+    pub fn confirmed(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().copied().filter(|address| !self.probing.contains(address))
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub fn decode(message: &str) -> Option<Self> {
+        serde_json::from_str(message).ok()
+    }
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_records_read_back_unchanged() {
+        let stored = [
+            r#"{"pool":"nodes","shares":[{"nodes":["a","b"],"ports":["TCP/80","UDP/53"]}],"provisionalUntil":60}"#,
+            r#"{"pool":"nodes","delegated":true,"former":["192.0.2.7"]}"#,
+            r#"{"pool":"lan","addresses":["192.0.2.9","2001:db8::9"],"ports":["SCTP/9"],"probing":["192.0.2.9"],"l2":true,"bgp":true}"#,
+        ];
+        for message in stored {
+            assert_eq!(Assignment::decode(message).unwrap().encode(), message);
+        }
+    }
+
+    #[test]
+    fn fields_of_a_later_release_are_passed_over() {
+        assert_eq!(Assignment::decode(r#"{"pool":"lan","novel":1}"#).unwrap().pool, "lan");
+    }
+}

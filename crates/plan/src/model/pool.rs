@@ -1,0 +1,35 @@
+//! AddressPools, as their authors wrote them.
+
+use moorlb_api::AddressPool;
+use moorlb_api::pool::{AddressPoolSpec, AddressPoolStatus};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    pub name: String,
+    pub created: i64,
+    pub generation: Option<i64>,
+    pub spec: AddressPoolSpec,
+    pub status: AddressPoolStatus,
+}
+
+impl Pool {
+    /// Whether the controller has accepted this very spec. In an overlap such a pool is the incumbent.
+    pub fn is_settled(&self) -> bool {
+        let mut conditions = self.status.conditions.iter();
+        conditions.any(|c| c.type_ == "Ready" && c.status == "True" && c.observed_generation == self.generation)
+    }
+}
+
+impl From<AddressPool> for Pool {
+    fn from(pool: AddressPool) -> Self {
+        Self {
+            created: super::created(&pool.metadata),
+            name: pool.metadata.name.unwrap_or_default(),
+            generation: pool.metadata.generation,
+            spec: pool.spec,
+            status: pool.status.unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! What a Service asks of its load balancer, read from its annotations and fields.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::ServiceSpec;
+use moorlb_api::names::annotation;
+use moorlb_api::{Labels, Reason, Selector, compat};
+use moorlb_net::Family;
+use serde::{Deserialize, Serialize};
+
+use crate::ranges::{self, Range};
+use crate::text::quote;
+
+const MAX_PORTS: usize = 1024;
+const MAX_SOURCE_RANGES: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub pool: Option<String>,
+    /// At most one of each family.
+    pub addresses: Vec<IpAddr>,
+    /// Pool addresses that it must give up and not get again.
+    pub release: Vec<IpAddr>,
+    pub sharing_key: Option<String>,
+    pub forwarding: Forwarding,
+    pub node_selector: Option<Selector>,
+    /// The clients that may connect, without overlaps. `None` admits all. A mistake never admits more.
+    pub allowed: Option<Arc<[IpNet]>>,
+    /// The first thing that could not be read. The Service then keeps what it has and gets nothing new.
+    pub problem: Option<(Reason, String)>,
+    /// Annotations meant for a load balancer that have no effect here.
+    pub unhonoured: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Forwarding {
+    #[default]
+    Auto,
+    Direct,
+    Nat,
+    Delegate,
+}
+
+impl Request {
+    pub(super) fn read(annotations: &Labels, spec: &ServiceSpec) -> Self {
+        let mut reader = Reader { annotations, problem: None };
+        let ports = spec.ports.as_ref().map_or(0, Vec::len);
+        reader.limit("spec.ports", ports, MAX_PORTS);
+        let text = |text: &str| Ok(text.to_owned());
+        let addresses = reader.annotation(compat::ADDRESSES, one_of_each_family).or_else(|| {
+            let address = spec.load_balancer_ip.as_deref().filter(|address| !address.trim().is_empty())?;
+            reader.check("spec.loadBalancerIP", one_of_each_family(address))
+        });
+        Self {
+            pool: reader.annotation(compat::POOL, pool_name),
+            addresses: addresses.unwrap_or_default(),
+            release: reader.annotation(&[annotation::RELEASE], address_list).unwrap_or_default(),
+            sharing_key: reader.annotation(compat::SHARING_KEY, text),
+            forwarding: reader.annotation(&[annotation::FORWARDING], forwarding).unwrap_or_default(),
+            node_selector: reader.annotation(compat::NODE_SELECTOR, str::parse),
+            allowed: reader.allowed(spec.load_balancer_source_ranges.as_deref().unwrap_or_default()),
+            unhonoured: annotations.keys().filter(|name| compat::is_unhonoured(name)).cloned().collect(),
+            problem: reader.problem,
+        }
+    }
+}
+
+/// Reads values and remembers the first complaint.
+struct Reader<'a> {
+    annotations: &'a Labels,
+    problem: Option<(Reason, String)>,
+}
+
+impl Reader<'_> {
+    fn check<T>(&mut self, field: &str, result: Result<T, String>) -> Option<T> {
+        let complain = |why| {
+            self.problem.get_or_insert((Reason::InvalidRequest, format!("{field}: {why}. Correct or remove it.")));
+        };
+        result.map_err(complain).ok()
+    }
+
+    fn limit(&mut self, field: &str, size: usize, most: usize) {
+        if size > most {
+            let message = format!("{field} has {size} entries, and the limit is {most}. Remove some.");
+            self.problem.get_or_insert((Reason::LimitExceeded, message));
+        }
+    }
+
+    /// An empty annotation asks for nothing.
+    fn annotation<T>(&mut self, names: &[&'static str], parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let (name, value) = compat::first(self.annotations, names).filter(|(_, value)| !value.is_empty())?;
+        self.check(&format!("Annotation {name}"), parse(value))
+    }
+
+    fn allowed(&mut self, from_spec: &[String]) -> Option<Arc<[IpNet]>> {
+        let (field, entries): (String, Vec<&str>) = if from_spec.is_empty() {
+            let (name, value) = compat::first(self.annotations, &[annotation::SOURCE_RANGES])?;
+            (format!("Annotation {name}"), split(value).collect())
+        } else {
+            ("spec.loadBalancerSourceRanges".to_owned(), from_spec.iter().map(String::as_str).collect())
+        };
+        if entries.is_empty() {
+            return None;
+        }
+        self.limit(&field, entries.len(), MAX_SOURCE_RANGES);
+        let readable = entries.iter().take(MAX_SOURCE_RANGES).filter_map(|entry| self.check(&field, entry.parse()));
+        let listed: Vec<Range> = readable.collect();
+        let policy = compat::first(self.annotations, &[compat::SOURCE_RANGES_POLICY]);
+        let admitted = match policy.map(|(_, value)| value.to_ascii_lowercase()).as_deref() {
+            None | Some("" | "allow") => ranges::merge(listed),
+            Some("deny") if listed.len() == entries.len() => ranges::complement(&listed),
+            // With part of a deny list unreadable, nobody is known to be welcome.
+            Some("deny") => Vec::new(),
+            Some(other) => {
+                let field = format!("Annotation {}", compat::SOURCE_RANGES_POLICY);
+                self.check(&field, Err(format!("{} is not allow or deny", quote(other)))).unwrap_or_default()
+            }
+        };
+        Some(admitted.iter().flat_map(Range::networks).collect())
+    }
+}
+
+/// Commas separate, and so do the line breaks of a YAML block.
+fn split(list: &str) -> impl Iterator<Item = &str> {
+    list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty())
+}
+
+fn address_list(list: &str) -> Result<Vec<IpAddr>, String> {
+    split(list).map(ranges::parse_address).collect()
+}
+
+fn one_of_each_family(list: &str) -> Result<Vec<IpAddr>, String> {
+    let addresses = address_list(list)?;
+    if addresses.iter().any(IpAddr::is_unspecified) {
+        return Err("MoorLB does not get addresses by DHCP; name an address from a pool".to_owned());
+    }
+    match addresses[..] {
+        [_] => Ok(addresses),
+        [first, second] if Family::of(first) != Family::of(second) => Ok(addresses),
+        _ => Err("give one address, or one of each family with a comma between them".to_owned()),
+    }
+}
+
+fn pool_name(name: &str) -> Result<String, String> {
+    let valid = name.len() <= 253 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.');
+    if valid { Ok(name.to_ascii_lowercase()) } else { Err(format!("{} is not the name of a pool", quote(name))) }
+}
+
+fn forwarding(mode: &str) -> Result<Forwarding, String> {
+    match mode.to_ascii_lowercase().as_str() {
+        "auto" => Ok(Forwarding::Auto),
+        "direct" => Ok(Forwarding::Direct),
+        "nat" => Ok(Forwarding::Nat),
+        "delegate" => Ok(Forwarding::Delegate),
+        _ => Err(format!("{} is not auto, direct, nat or delegate", quote(mode))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::text::join;
+
+    fn read(annotations: &[(&str, &str)]) -> Request {
+        let annotations = annotations.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        Request::read(&annotations, &ServiceSpec::default())
+    }
+
+    fn allowed(annotations: &[(&str, &str)]) -> String {
+        join(read(annotations).allowed.unwrap().iter())
+    }
+
+    #[test]
+    fn source_ranges_are_trimmed_and_merged() {
+        let typed = " 10.0.0.9/8 ,10.1.0.0/16,\r\n2001:DB8::/32,";
+        assert_eq!(allowed(&[(annotation::SOURCE_RANGES, typed)]), "10.0.0.0/8, 2001:db8::/32");
+        assert_eq!(read(&[(annotation::SOURCE_RANGES, " ")]).allowed, None);
+    }
+
+    #[test]
+    fn the_field_wins_over_the_annotation() {
+        let spec = ServiceSpec { load_balancer_source_ranges: Some(vec![" 192.0.2.0/24 ".into()]), ..Default::default() };
+        let annotations = Labels::from([(annotation::SOURCE_RANGES.into(), "0.0.0.0/0".into())]);
+        assert_eq!(join(Request::read(&annotations, &spec).allowed.unwrap().iter()), "192.0.2.0/24");
+    }
+
+    #[test]
+    fn a_mistake_in_source_ranges_never_admits_more() {
+        let (ranges, policy) = (annotation::SOURCE_RANGES, compat::SOURCE_RANGES_POLICY);
+        assert_eq!(allowed(&[(ranges, "office")]), "");
+        assert_eq!(allowed(&[(ranges, "office,10.0.0.0/8")]), "10.0.0.0/8");
+        assert_eq!(allowed(&[(ranges, "0.0.0.0/1"), (policy, "deny")]), "128.0.0.0/1, ::/0");
+        assert_eq!(allowed(&[(ranges, "0.0.0.0/1,office"), (policy, "deny")]), "");
+        assert_eq!(allowed(&[(ranges, "0.0.0.0/1"), (policy, "block")]), "");
+    }
+
+    #[test]
+    fn a_malformed_annotation_is_named_with_its_value() {
+        let cases = [
+            (annotation::FORWARDING, "fast", "\"fast\" is not auto, direct, nat or delegate"),
+            (annotation::ADDRESSES, "192.0.2.1; flush ruleset", "is not an IP address"),
+            (annotation::ADDRESSES, "192.0.2.1,192.0.2.2", "one of each family"),
+            (annotation::POOL, "a b\n}", "\"a b\\n}\" is not the name of a pool"),
+            (annotation::NODE_SELECTOR, "zone: a", "as for kubectl -l"),
+            ("kube-vip.io/loadbalancerIPs", "0.0.0.0", "DHCP"),
+        ];
+        for (name, value, expected) in cases {
+            let (reason, message) = read(&[(name, value)]).problem.unwrap();
+            assert_eq!(reason, Reason::InvalidRequest);
+            assert!(message.contains(name) && message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_newer_spelling_wins_even_when_empty() {
+        let old = ("metallb.universe.tf/address-pool", "old");
+        assert_eq!(read(&[old]).pool.as_deref(), Some("old"));
+        assert_eq!(read(&[old, ("metallb.io/address-pool", "")]).pool, None);
+        assert_eq!(read(&[old, (annotation::POOL, " LAN ")]).pool.as_deref(), Some("lan"));
+    }
+
+    #[test]
+    fn annotations_without_effect_are_listed() {
+        let request = read(&[("moorlb.io/pol", "x"), ("kube-vip.io/egress", "true"), ("kube-vip.io/vipHost", "a")]);
+        assert_eq!(request.unhonoured, ["kube-vip.io/egress", "moorlb.io/pol"]);
+    }
+}

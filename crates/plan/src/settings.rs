@@ -1,0 +1,45 @@
+//! The controller's settings.
+
+use moorlb_net::PortRange;
+use serde::{Deserialize, Serialize};
+
+/// SSH; etcd; the API server and RKE2's supervisor; the kubelet and its neighbours; VXLAN, Geneve and WireGuard
+/// overlays; NodePorts.
+pub const DEFAULT_RESERVED_PORTS: &str = "TCP/22,TCP/2379-2380,TCP/6443,TCP/9345,TCP/10250,TCP/10256-10259,\
+    UDP/4789,UDP/6081,UDP/8472,UDP/51820-51821,UDP/51871,TCP/30000-32767,UDP/30000-32767,SCTP/30000-32767";
+
+pub const DEFAULT_MAX_NODES: u16 = 32;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Settings {
+    /// Serve Services that have no `loadBalancerClass`.
+    pub default_class: bool,
+    /// The most nodes that one Service gets.
+    pub max_nodes: u16,
+    /// Ports that no Service gets on a node's address.
+    pub reserved_ports: Vec<PortRange>,
+    /// Whether the API server stores `ipMode`. Without it kube-proxy always forwards.
+    pub ip_mode_supported: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            default_class: true,
+            max_nodes: DEFAULT_MAX_NODES,
+            reserved_ports: DEFAULT_RESERVED_PORTS.split(',').filter_map(|range| range.parse().ok()).collect(),
+            ip_mode_supported: true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_default_reserved_port_parses() {
+        assert_eq!(Settings::default().reserved_ports.len(), DEFAULT_RESERVED_PORTS.split(',').count());
+    }
+}
