@@ -1,5 +1,7 @@
 //! The `AddressPool` kind.
 
+#![allow(unreachable_pub, reason = "the KubeSchema derive copies each struct into a function")]
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;

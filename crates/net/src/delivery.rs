@@ -57,6 +57,9 @@ impl Frontend {
 }
 
 impl Route {
+    /// The most backends that one list may have.
+    pub const MAX_BACKENDS: usize = 1024;
+
     pub fn admits(&self, client: IpAddr) -> bool {
         self.allowed.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))
     }

@@ -6,6 +6,7 @@
 
 pub mod assign;
 pub mod delivery;
+pub mod eligibility;
 pub mod endpoints;
 pub mod l2;
 pub mod model;

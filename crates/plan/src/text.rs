@@ -39,7 +39,8 @@ pub fn by_cause<'a, C: Display + PartialEq>(causes: impl IntoIterator<Item = (&'
             None => groups.push((cause, vec![node])),
         }
     }
-    let mut sentences: Vec<_> = groups.iter().take(6).map(|(cause, nodes)| format!("{}: {cause}.", some(nodes))).collect();
+    let mut sentences: Vec<_> =
+        groups.iter().take(6).map(|(cause, nodes)| format!("{}: {cause}.", some(nodes))).collect();
     if groups.len() > sentences.len() {
         sentences.push("moorlb explain lists the other nodes.".to_owned());
     }

@@ -23,7 +23,8 @@ impl HostPortPod {
         }
         let spec = pod.spec?;
         let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
-        let ports: Vec<_> = containers.flat_map(|container| container.ports.iter().flatten()).flat_map(listeners).collect();
+        let ports: Vec<_> =
+            containers.flat_map(|container| container.ports.iter().flatten()).flat_map(listeners).collect();
         (!ports.is_empty()).then_some(Self { node: spec.node_name?, ports })
     }
 }

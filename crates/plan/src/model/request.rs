@@ -183,7 +183,8 @@ mod tests {
 
     #[test]
     fn the_field_wins_over_the_annotation() {
-        let spec = ServiceSpec { load_balancer_source_ranges: Some(vec![" 192.0.2.0/24 ".into()]), ..Default::default() };
+        let spec =
+            ServiceSpec { load_balancer_source_ranges: Some(vec![" 192.0.2.0/24 ".into()]), ..Default::default() };
         let annotations = Labels::from([(annotation::SOURCE_RANGES.into(), "0.0.0.0/0".into())]);
         assert_eq!(join(Request::read(&annotations, &spec).allowed.unwrap().iter()), "192.0.2.0/24");
     }

@@ -160,7 +160,7 @@ impl Status {
                 message: ready.message.clone(),
                 since: ready.last_transition_time.0.as_second(),
             }),
-            assignment: find(condition::ASSIGNED).map(|record| Assignment::decode(&record.message).unwrap_or_default()),
+            assignment: find(condition::ASSIGNED).and_then(|record| Assignment::decode(&record.message)),
             ingress: Ingress::of(&status.load_balancer.and_then(|status| status.ingress).unwrap_or_default()),
             other_writer: ingress_writer(metadata).filter(|manager| manager != names::MANAGER),
         }

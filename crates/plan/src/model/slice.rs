@@ -37,7 +37,7 @@ impl Slice {
         (slice.address_type != "FQDN").then_some(Self {
             service: Key::new(slice.metadata.namespace.as_deref()?, service),
             ports: ports.collect(),
-            endpoints: slice.endpoints.into_iter().flatten().filter_map(Endpoint::of).collect(),
+            endpoints: slice.endpoints.into_iter().filter_map(Endpoint::of).collect(),
         })
     }
 }

@@ -1,0 +1,125 @@
+//! What a Service with pool addresses publishes, and whether they work.
+
+use std::net::IpAddr;
+
+use moorlb_api::Reason;
+use moorlb_api::names::annotation;
+
+use super::ledger::Ledger;
+use super::{Context, Decision, Refusal};
+use crate::model::{Assignment, Ingress, Service};
+use crate::pools::{announces_bgp, announces_l2};
+use crate::text;
+
+/// Completes a record whose pool and addresses have been chosen.
+pub(super) fn decide<'a>(
+    context: &Context<'a>,
+    ledger: &Ledger<'a>,
+    service: &'a Service,
+    mut assignment: Assignment,
+) -> Decision {
+    let spec = context.pools.spec_for(&assignment);
+    (assignment.l2, assignment.bgp) = (announces_l2(&spec), announces_bgp(&spec));
+    assignment.delegated = context.delegates(service, &assignment) || !(assignment.l2 || assignment.bgp);
+
+    let frozen = service.request.problem.is_some();
+    let mut ports = service.wanted_ports();
+    ports.retain(|port| {
+        (!frozen || assignment.ports.contains(port))
+            && assignment.addresses.iter().all(|address| ledger.rival(service, *address, *port).is_none())
+    });
+    assignment.ports = ports;
+
+    let unheld = assignment.addresses.iter().filter(|address| assignment.l2 && context.lan.holder(**address).is_none());
+    let unannounced = unheld.into_iter().find_map(|address| context.lan.no_candidate(service, &spec, *address));
+    let routed_only = assignment.bgp && unannounced.is_some();
+    assignment.probing.retain(|address| assignment.l2 && !routed_only && context.lan.holder(*address).is_none());
+
+    let published = published(context, service, &assignment, unannounced.is_some());
+    let ingress = Ingress::new(service, published, context.ip_mode(&assignment), &assignment.ports);
+    let trouble = conflict(context, &assignment)
+        .or_else(|| port_conflict(ledger, service, &assignment))
+        .or_else(|| {
+            let causes = unannounced.filter(|_| !routed_only)?;
+            Some((Reason::NoEligibleNodes, format!("No node can announce it. {causes}")))
+        })
+        .or_else(|| probing(&assignment))
+        .or_else(|| missing_family(service, &assignment));
+    let (reason, message) = trouble.unwrap_or_else(|| (Reason::Serving, serving(&assignment)));
+    let warning = warning(context, service, &assignment);
+    let mut decision = Decision::new(assignment, ingress, reason, message);
+    decision.note(&warning.unwrap_or_default());
+    decision
+}
+
+/// New addresses appear together, once all are proven; if no node can probe them, waiting would tell nothing.
+fn published(context: &Context<'_>, service: &Service, assignment: &Assignment, unannounced: bool) -> Vec<IpAddr> {
+    let is_contested =
+        |address: &IpAddr| assignment.probing.contains(address) && context.lan.conflict(*address).is_some();
+    let is_due = |address: &IpAddr| {
+        assignment.probing.is_empty() || unannounced || service.status.ingress.addresses.contains(address)
+    };
+    assignment.addresses.iter().copied().filter(|address| is_due(address) && !is_contested(address)).collect()
+}
+
+fn conflict(context: &Context<'_>, assignment: &Assignment) -> Option<Refusal> {
+    let (address, mac) =
+        assignment.probing.iter().find_map(|address| Some((address, context.lan.conflict(*address)?)))?;
+    let message = format!(
+        "The host with MAC {mac} answers for {address}, so it is held back. Take it off that host, or ask for another."
+    );
+    Some((Reason::AddressConflict, message))
+}
+
+fn port_conflict(ledger: &Ledger<'_>, service: &Service, assignment: &Assignment) -> Option<Refusal> {
+    service.wanted_ports().difference(&assignment.ports).find_map(|port| {
+        let mut addresses = assignment.addresses.iter();
+        let (address, holder) =
+            addresses.find_map(|address| Some((address, ledger.rival(service, *address, *port)?)))?;
+        let message = format!("Port {port} on {address} is held by Service {}. Use another port.", holder.key);
+        Some((Reason::PortConflict, message))
+    })
+}
+
+fn probing(assignment: &Assignment) -> Option<Refusal> {
+    let addresses = text::join(&assignment.probing);
+    (!addresses.is_empty())
+        .then(|| (Reason::Probing, format!("Checking that no other host on the LAN has {addresses}.")))
+}
+
+fn missing_family(service: &Service, assignment: &Assignment) -> Option<Refusal> {
+    (service.needs_every_family && assignment.addresses.len() < service.families.len()).then(|| {
+        let pool = &assignment.pool;
+        let message = format!("It requires both families, and AddressPool {pool} can give it only one. Add addresses.");
+        (Reason::PoolExhausted, message)
+    })
+}
+
+fn serving(assignment: &Assignment) -> String {
+    let how = match (assignment.l2, assignment.bgp) {
+        (true, true) => "announced by ARP/NDP and BGP",
+        (true, false) => "announced by ARP/NDP",
+        (false, true) => "announced by BGP",
+        (false, false) => "not announced",
+    };
+    format!("Has {} from AddressPool {}, {how}.", text::join(&assignment.addresses), assignment.pool)
+}
+
+/// The pools no longer agree with what the Service holds. It keeps it until its owner says otherwise.
+fn warning(context: &Context<'_>, service: &Service, assignment: &Assignment) -> Option<String> {
+    let home = context.pools.home(assignment);
+    let orphans = assignment.addresses.iter().filter(|address| !home.is_some_and(|pool| pool.contains(**address)));
+    let orphans = text::join(orphans);
+    let (cause, addresses) = if !orphans.is_empty() {
+        (format!("{orphans} is no longer in AddressPool {}.", assignment.pool), orphans)
+    } else if let Some(name) = service.request.pool.as_ref().filter(|name| context.pools.get(name).is_none()) {
+        return Some(format!("Warning: the AddressPool that it names, {name}, does not exist."));
+    } else {
+        let why = home?.refusal(service, context.inputs.snapshot)?;
+        (format!("AddressPool {} {why}", assignment.pool), text::join(&assignment.addresses))
+    };
+    let release = annotation::RELEASE;
+    Some(format!(
+        "Warning: {cause} The address keeps working. To get another, set the annotation {release}: {addresses}"
+    ))
+}

@@ -1,0 +1,197 @@
+//! The controller's plan: each Service's addresses, and the reason for them.
+//!
+//! What a Service gives up in one plan stays closed to the others until its new record is in the snapshot. Any part
+//! of a plan can therefore be written, in any order, without two records ever naming the same thing.
+
+mod allocate;
+mod backends;
+mod floating;
+mod ledger;
+mod nodes;
+mod usage;
+
+pub use nodes::NodeVerdict;
+pub use usage::PoolVerdict;
+
+use std::collections::BTreeMap;
+
+use moorlb_api::Reason;
+use moorlb_api::names::{NODES_POOL, annotation};
+
+use crate::Settings;
+use crate::endpoints::Endpoints;
+use crate::l2::Lan;
+use crate::model::{Assignment, Forwarding, Ingress, IpMode, Key, Service, Snapshot};
+use crate::pools::Pools;
+use crate::text;
+use ledger::Ledger;
+
+/// How long node addresses given by default still yield to a pool, which may be further down the same `kubectl apply`.
+pub const PROVISIONAL_SECONDS: i64 = 60;
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub snapshot: &'a Snapshot,
+    pub settings: &'a Settings,
+    /// Unix seconds.
+    pub now: i64,
+    /// Records that may have been written but are not in the snapshot yet.
+    pub unconfirmed: &'a BTreeMap<Key, Assignment>,
+    /// The Service whose decision lists every node's verdict.
+    pub trace: Option<&'a Key>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Plan {
+    /// One for each Service that the controller serves.
+    pub services: BTreeMap<Key, Decision>,
+    pub pools: BTreeMap<String, PoolVerdict>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub assignment: Assignment,
+    pub ingress: Ingress,
+    pub reason: Reason,
+    /// The cause and the remedy, in whole sentences.
+    pub message: String,
+    /// Empty unless this Service is traced and wants node addresses.
+    pub nodes: Vec<NodeVerdict>,
+}
+
+/// Why a Service cannot have what it asks for.
+type Refusal = (Reason, String);
+
+/// What every decision reads.
+struct Context<'a> {
+    inputs: Inputs<'a>,
+    pools: Pools<'a>,
+    endpoints: Endpoints<'a>,
+    lan: Lan<'a>,
+    hosts: nodes::Hosts<'a>,
+}
+
+pub fn plan(inputs: Inputs<'_>) -> Plan {
+    let snapshot = inputs.snapshot;
+    let context = Context {
+        inputs,
+        pools: Pools::check(snapshot),
+        endpoints: Endpoints::of(snapshot),
+        lan: Lan::of(snapshot),
+        hosts: nodes::Hosts::of(snapshot),
+    };
+    let mut services: Vec<_> = snapshot.services.values().filter(|service| service.wants_load_balancer).collect();
+    services.sort_by_key(|service| service.seniority());
+    let mut ledger = Ledger::open(&context, &services);
+    services.retain(|service| service.is_served(inputs.settings.default_class));
+    // A named address has no substitute, so it is not given to a Service that would take any.
+    services.sort_by_key(|service| service.request.addresses.is_empty());
+
+    let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
+    let services: BTreeMap<_, _> = decisions.collect();
+    Plan { pools: usage::verdicts(&context, &services), services }
+}
+
+impl<'a> Context<'a> {
+    fn decide(&self, service: &'a Service, ledger: &mut Ledger<'a>) -> Decision {
+        let held = ledger.holdings(self, service);
+        let outcome = match &service.request.problem {
+            Some(problem) => Err(problem.clone()),
+            None if self.wants_nodes(service, &held) => nodes::assign(self, ledger, service, &held),
+            None => {
+                allocate::assign(self, ledger, service, &held).map(|new| floating::decide(self, ledger, service, new))
+            }
+        };
+        let mut decision = outcome.unwrap_or_else(|refusal| self.refuse(ledger, service, &held, refusal));
+        if decision.assignment.addresses.is_empty() {
+            decision.assignment.former = held.former;
+        }
+        ledger.enter(self, service, &decision.assignment);
+        backends::review(self, service, &mut decision);
+        if decision.assignment.delegated {
+            decision
+                .note(&self.delegation(service).unwrap_or("Its pool only allocates, so kube-proxy forwards.".into()));
+        }
+        if !service.request.unhonoured.is_empty() {
+            let names = text::some(&service.request.unhonoured);
+            decision.note(&format!("These annotations have no effect in MoorLB: {names}."));
+        }
+        decision
+    }
+
+    fn wants_nodes(&self, service: &Service, held: &Assignment) -> bool {
+        let request = &service.request;
+        if let Some(pool) = &request.pool {
+            pool == NODES_POOL
+        } else if !request.addresses.is_empty() {
+            let is_only_a_node =
+                |address: &_| self.hosts.owner(*address).is_some() && self.pools.containing(*address).is_none();
+            request.addresses.iter().all(is_only_a_node)
+        } else if held.is_empty() || self.is_provisional(held) {
+            allocate::automatic_pools(self, service).is_empty()
+        } else {
+            held.is_on_nodes()
+        }
+    }
+
+    fn is_provisional(&self, held: &Assignment) -> bool {
+        held.provisional_until.is_some_and(|until| self.inputs.now < until)
+    }
+
+    /// A request that cannot be met costs the Service nothing that it has.
+    fn refuse(&self, ledger: &Ledger<'a>, service: &'a Service, held: &Assignment, refusal: Refusal) -> Decision {
+        let (reason, message) = refusal;
+        // It would be waiting too, had the pool come first.
+        let yields = reason == Reason::PoolExhausted && self.is_provisional(held);
+        if held.is_empty() || yields {
+            return Decision::new(Assignment::default(), Ingress::default(), reason, message);
+        }
+        let kept = if held.is_on_nodes() {
+            nodes::keep(self, ledger, service, held)
+        } else {
+            floating::decide(self, ledger, service, held.clone())
+        };
+        let mut decision = Decision { reason, message, ..kept };
+        if !decision.ingress.addresses.is_empty() {
+            decision.note("Meanwhile it keeps the addresses that it has.");
+        }
+        decision
+    }
+
+    /// Why the cluster's own service proxy forwards for this Service, if it does.
+    fn delegation(&self, service: &Service) -> Option<String> {
+        match (service.request.forwarding, self.hosts.bypassing_cni) {
+            (Forwarding::Delegate, _) => Some(format!("kube-proxy forwards, as {} asks.", annotation::FORWARDING)),
+            _ if !self.inputs.settings.ip_mode_supported => {
+                Some("kube-proxy forwards, because the API server is older than 1.30.".to_owned())
+            }
+            (Forwarding::Auto, Some(cni)) => {
+                Some(format!("The cluster's service proxy forwards, because {cni} can bypass netfilter."))
+            }
+            _ => None,
+        }
+    }
+
+    /// An unreadable request may hide the forwarding annotation, so it changes no mode.
+    fn delegates(&self, service: &Service, held: &Assignment) -> bool {
+        if service.request.problem.is_some() { held.delegated } else { self.delegation(service).is_some() }
+    }
+
+    fn ip_mode(&self, assignment: &Assignment) -> Option<IpMode> {
+        let mode = if assignment.delegated { IpMode::Vip } else { IpMode::Proxy };
+        self.inputs.settings.ip_mode_supported.then_some(mode)
+    }
+}
+
+impl Decision {
+    fn new(assignment: Assignment, ingress: Ingress, reason: Reason, message: String) -> Self {
+        Self { assignment, ingress, reason, message, nodes: Vec::new() }
+    }
+
+    fn note(&mut self, sentence: &str) {
+        if !sentence.is_empty() {
+            self.message.push(' ');
+            self.message.push_str(sentence);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Why a node does not answer for a Service.
+
+use std::fmt;
+
+use moorlb_api::compat::servicelb;
+use moorlb_net::Port;
+
+use crate::eligibility::{Ineligible, NotServing};
+use crate::model::Key;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Cause<'a> {
+    Ineligible(Ineligible),
+    NotEnabled,
+    OtherLbPool(&'a str),
+    NoAddress,
+    OutsidePool,
+    NotRequested,
+    Port(Port, Holder<'a>),
+    NotServing(NotServing<'a>),
+    NoLocalEndpoint,
+    Frozen,
+    OverLimit(u16),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Holder<'a> {
+    Reserved,
+    Process,
+    Pod(&'a Key),
+    Service(&'a Key),
+}
+
+impl Cause<'_> {
+    pub(super) fn is_conflict(&self) -> bool {
+        matches!(self, Self::Port(..))
+    }
+}
+
+impl fmt::Display for Cause<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ineligible(cause) => cause.fmt(f),
+            Self::NotEnabled => write!(f, "lacks {}=true, and some node has that label", servicelb::ENABLE[0]),
+            Self::OtherLbPool(pool) => write!(f, "lacks the Service's label {}={pool}", servicelb::POOL[0]),
+            Self::NoAddress => f.write_str("has no InternalIP or ExternalIP of the Service's IP family"),
+            Self::OutsidePool => f.write_str("has no address in spec.addresses of the AddressPool named nodes"),
+            Self::NotRequested => f.write_str("does not have the address that the Service names"),
+            Self::Port(port, Holder::Reserved) => {
+                write!(f, "port {port} is reserved for the host (the controller's --reserved-ports)")
+            }
+            Self::Port(port, Holder::Process) => {
+                write!(f, "port {port} is held by a process listening on the host (ss -lnp 'sport = {}')", port.number)
+            }
+            Self::Port(port, Holder::Pod(pod)) => write!(f, "port {port} is a hostPort of pod {pod}"),
+            Self::Port(port, Holder::Service(service)) => write!(f, "port {port} is held by Service {service}"),
+            Self::NotServing(cause) => cause.fmt(f),
+            Self::NoLocalEndpoint => {
+                f.write_str("runs no ready pod of the Service, whose externalTrafficPolicy is Local")
+            }
+            Self::Frozen => f.write_str("the Service gets no new node until its request can be met"),
+            Self::OverLimit(most) => write!(f, "a Service gets at most {most} nodes (the controller's --max-nodes)"),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The nodes, and the ports on them that are not a Service's to take.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use moorlb_api::compat::{self, servicelb};
+use moorlb_net::{Listener, Port, stable_hash};
+
+use crate::eligibility::{NotServing, not_serving};
+use crate::model::{Key, Node, Snapshot};
+
+pub(in crate::assign) struct Hosts<'a> {
+    pub(super) all: Vec<Host<'a>>,
+    /// ServiceLB's allow-list mode.
+    pub(super) allow_list: bool,
+    pub(in crate::assign) bypassing_cni: Option<&'a str>,
+    owners: HashMap<IpAddr, &'a str>,
+}
+
+pub(super) struct Host<'a> {
+    pub(super) node: &'a Node,
+    pub(super) hash: u64,
+    pub(super) not_serving: Option<NotServing<'a>>,
+    listeners: Vec<Listener>,
+    pods: Vec<(Listener, &'a Key)>,
+}
+
+impl<'a> Hosts<'a> {
+    pub(in crate::assign) fn of(snapshot: &'a Snapshot) -> Self {
+        let mut pods: HashMap<&str, Vec<_>> = HashMap::new();
+        for (key, pod) in &snapshot.host_port_pods {
+            pods.entry(&pod.node).or_default().extend(pod.ports.iter().map(|port| (*port, key)));
+        }
+        let nodes = || snapshot.nodes.values();
+        let host = |node: &'a Node| {
+            let reported = snapshot.reports.get(&node.name).into_iter().flat_map(|report| &report.listeners);
+            let listeners = reported.filter_map(|listener| {
+                let port = Port { protocol: listener.protocol.parse().ok()?, number: listener.port };
+                Some(Listener { port, address: listener.address })
+            });
+            Host {
+                node,
+                hash: stable_hash(&[node.name.as_bytes()]),
+                not_serving: not_serving(node, snapshot),
+                listeners: listeners.collect(),
+                pods: pods.remove(node.name.as_str()).unwrap_or_default(),
+            }
+        };
+        Self {
+            all: nodes().map(host).collect(),
+            allow_list: nodes().any(|node| compat::first(&node.labels, servicelb::ENABLE).is_some()),
+            bypassing_cni: nodes().find_map(|node| snapshot.reports.get(&node.name)?.bypassing_cni.as_deref()),
+            owners: nodes().flat_map(|node| node.addresses().map(|address| (address, node.name.as_str()))).collect(),
+        }
+    }
+
+    /// The node whose own address this is.
+    pub(in crate::assign) fn owner(&self, address: IpAddr) -> Option<&'a str> {
+        self.owners.get(&address).copied()
+    }
+
+    pub(in crate::assign) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.owners.keys().copied()
+    }
+}
+
+impl<'a> Host<'a> {
+    pub(super) fn has_listener(&self, port: Port, captured: impl Fn(&Listener) -> bool) -> bool {
+        self.listeners.iter().any(|listener| listener.port == port && captured(listener))
+    }
+
+    pub(super) fn pod_with(&self, port: Port, captured: impl Fn(&Listener) -> bool) -> Option<&'a Key> {
+        self.pods.iter().find(|(listener, _)| listener.port == port && captured(listener)).map(|(_, pod)| *pod)
+    }
+}

@@ -1,0 +1,292 @@
+//! Node addresses: a Service gets the nodes where all its ports are free.
+
+mod cause;
+mod hosts;
+
+pub(super) use hosts::Hosts;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use moorlb_api::Reason;
+use moorlb_api::compat::{self, servicelb};
+use moorlb_api::names::{NODES_POOL, annotation};
+use moorlb_api::pool::AddressPoolSpec;
+use moorlb_net::{Family, Listener, Port, mix, stable_hash};
+use serde::Serialize;
+
+use super::ledger::Ledger;
+use super::{Context, Decision, PROVISIONAL_SECONDS, Refusal};
+use crate::eligibility::ineligible;
+use crate::endpoints::HostBackends;
+use crate::model::{Assignment, Ingress, Node, NodeShare, Service};
+use crate::text;
+use cause::{Cause, Holder};
+use hosts::Host;
+
+const CONFLICT_REMEDY: &str = "Use another port, free this one, or give the Service an address from an AddressPool.";
+
+/// Whether one node answers for a Service.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeVerdict {
+    pub node: String,
+    pub why_not: Option<String>,
+}
+
+pub(super) fn assign<'a>(
+    context: &Context<'a>,
+    ledger: &Ledger<'a>,
+    service: &'a Service,
+    held: &Assignment,
+) -> Result<Decision, Refusal> {
+    let by_default = service.request.pool.is_none() && service.request.addresses.is_empty();
+    if let Some(pool) = context.pools.get(NODES_POOL) {
+        if let Some(why) = pool.refusal(service, context.inputs.snapshot) {
+            return Err((Reason::PoolUnavailable, format!("The AddressPool named nodes {why}")));
+        }
+        if by_default && !pool.spec.auto_assign && held.is_empty() {
+            let remedy = format!("Name a pool in the annotation {}.", annotation::POOL);
+            return Err((Reason::PoolUnavailable, format!("No pool that admits the Service has autoAssign. {remedy}")));
+        }
+    }
+    let mut decision = Applicant::new(context, ledger, service, held, false).decide();
+    if decision.assignment.is_empty() && !held.addresses.is_empty() {
+        return Err((decision.reason, decision.message));
+    }
+    if by_default && !decision.assignment.is_empty() {
+        decision.assignment.provisional_until =
+            if held.is_empty() { Some(context.inputs.now + PROVISIONAL_SECONDS) } else { held.provisional_until };
+    }
+    Ok(decision)
+}
+
+/// Like [`assign`], but the Service gains no node and no port.
+pub(super) fn keep<'a>(
+    context: &Context<'a>,
+    ledger: &Ledger<'a>,
+    service: &'a Service,
+    held: &Assignment,
+) -> Decision {
+    let mut decision = Applicant::new(context, ledger, service, held, true).decide();
+    decision.assignment.provisional_until = held.provisional_until;
+    decision
+}
+
+/// One Service, as each node is weighed for it.
+struct Applicant<'a, 'b> {
+    context: &'b Context<'a>,
+    ledger: &'b Ledger<'a>,
+    service: &'a Service,
+    pool: Cow<'a, AddressPoolSpec>,
+    wanted: BTreeSet<Port>,
+    held: HashMap<&'b str, &'b BTreeSet<Port>>,
+    /// Under policy Local, the nodes with endpoints. Empty means that any node will do.
+    attracting: BTreeSet<&'a str>,
+    host_backends: HostBackends,
+    delegated: bool,
+    frozen: bool,
+}
+
+/// What one node can do for the Service.
+struct Offer<'a, 'b> {
+    host: &'b Host<'a>,
+    /// Empty if the Service does not get the node.
+    ports: BTreeSet<Port>,
+    /// Why status does not list the node.
+    cause: Option<Cause<'a>>,
+}
+
+impl<'a, 'b> Applicant<'a, 'b> {
+    fn new(
+        context: &'b Context<'a>,
+        ledger: &'b Ledger<'a>,
+        service: &'a Service,
+        held: &'b Assignment,
+        frozen: bool,
+    ) -> Self {
+        Self {
+            context,
+            ledger,
+            service,
+            pool: context.pools.get(NODES_POOL).map(|pool| Cow::Borrowed(pool.spec)).unwrap_or_default(),
+            wanted: service.wanted_ports(),
+            held: held.nodes().collect(),
+            attracting: if service.local_policy { context.endpoints.nodes(service) } else { BTreeSet::new() },
+            host_backends: context.endpoints.on_hosts(service),
+            delegated: context.delegates(service, held),
+            frozen,
+        }
+    }
+
+    fn decide(&self) -> Decision {
+        let mut offers: Vec<_> = self.context.hosts.all.iter().map(|host| self.offer(host)).collect();
+        self.limit(&mut offers);
+        let assignment = self.assignment(&offers);
+        let (listed, working) = self.listed(&offers);
+        let ingress = Ingress::new(self.service, self.addresses(&listed), self.context.ip_mode(&assignment), working);
+        let (reason, message) = self.account(&offers, listed.len(), working);
+        let mut decision = Decision::new(assignment, ingress, reason, message);
+        decision.note(&self.shadowed_pods(&offers));
+        if self.context.inputs.trace == Some(&self.service.key) {
+            let verdict = |offer: &Offer<'_, '_>| NodeVerdict {
+                node: offer.host.node.name.clone(),
+                why_not: offer.cause.as_ref().map(ToString::to_string),
+            };
+            decision.nodes = offers.iter().map(verdict).collect();
+        }
+        decision
+    }
+
+    fn offer(&self, host: &'b Host<'a>) -> Offer<'a, 'b> {
+        let refuse = |cause| Offer { host, ports: BTreeSet::new(), cause: Some(cause) };
+        if let Some(cause) = self.unsuitable(host.node) {
+            return refuse(cause);
+        }
+        let held = self.held.get(host.node.name.as_str());
+        let conflict = self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(host, *port)?)));
+        let not_serving = host.not_serving.clone().map(Cause::NotServing);
+        let ports = match (held, conflict.clone().or(not_serving.clone())) {
+            (None, Some(cause)) => return refuse(cause),
+            (None, None) if self.frozen => return refuse(Cause::Frozen),
+            (None, None) => self.wanted.clone(),
+            // An incumbent keeps the ports that it can, and keeps them while the agent is away.
+            (Some(held), _) => {
+                let wanted = self.wanted.iter().copied().filter(|port| !self.frozen || held.contains(port));
+                wanted.filter(|port| self.holder(host, *port).is_none()).collect()
+            }
+        };
+        let attracts = self.attracting.is_empty() || self.attracting.contains(host.node.name.as_str());
+        let cause = not_serving
+            .or(conflict)
+            .or((ports != self.wanted).then_some(Cause::Frozen))
+            .or((!attracts).then_some(Cause::NoLocalEndpoint));
+        Offer { host, ports, cause }
+    }
+
+    fn unsuitable(&self, node: &Node) -> Option<Cause<'a>> {
+        let label = |names| compat::first(&node.labels, names).map(|(_, value)| value);
+        let lb_pool = compat::first(&self.service.labels, servicelb::POOL).filter(|(_, pool)| !pool.is_empty());
+        let allow_list = self.context.hosts.allow_list;
+        let pool = self.context.pools.get(NODES_POOL).filter(|pool| pool.fault.is_none() && !pool.ranges.is_empty());
+        let requested = &self.service.request.addresses;
+        if let Some(cause) = ineligible(node, self.service, &self.pool) {
+            Some(Cause::Ineligible(cause))
+        } else if allow_list && label(servicelb::ENABLE) != Some("true") {
+            Some(Cause::NotEnabled)
+        } else if let Some((_, wanted)) = lb_pool.filter(|(_, pool)| allow_list && label(servicelb::POOL) != Some(pool))
+        {
+            Some(Cause::OtherLbPool(wanted))
+        } else if self.captured(node).next().is_none() {
+            Some(Cause::NoAddress)
+        } else if pool.is_some_and(|pool| !node.addresses().any(|address| pool.contains(address))) {
+            Some(Cause::OutsidePool)
+        } else if !self.frozen && !requested.is_empty() && !node.addresses().any(|address| requested.contains(&address))
+        {
+            Some(Cause::NotRequested)
+        } else {
+            None
+        }
+    }
+
+    fn captured(&self, node: &Node) -> impl Iterator<Item = IpAddr> {
+        node.addresses().filter(|address| self.service.families.contains(&Family::of(*address)))
+    }
+
+    fn captures(&self, node: &Node, listener: &Listener) -> bool {
+        self.captured(node).any(|address| listener.covers(address))
+    }
+
+    /// Who keeps the Service from this port on this node.
+    fn holder(&self, host: &Host<'a>, port: Port) -> Option<Holder<'a>> {
+        let captured = |listener: &Listener| self.captures(host.node, listener);
+        // The listener is the Service's own pod. Source ranges could not be enforced in front of it.
+        let own_pod = self.service.request.allowed.is_none() && self.host_backends.answer(host.node, port);
+        if self.context.inputs.settings.reserved_ports.iter().any(|range| range.contains(port)) {
+            return Some(Holder::Reserved);
+        }
+        if !own_pod && host.has_listener(port, captured) {
+            return Some(Holder::Process);
+        }
+        match self.ledger.node_port(&host.node.name, port) {
+            Some(holder) if holder.key == self.service.key => None,
+            Some(holder) => Some(Holder::Service(&holder.key)),
+            None => host.pod_with(port, captured).filter(|_| !own_pod).map(Holder::Pod),
+        }
+    }
+
+    /// Beyond the limit, nodes that answer come first, then incumbents; a hash spreads Services over the rest.
+    fn limit(&self, offers: &mut [Offer<'a, 'b>]) {
+        let most = self.context.inputs.settings.max_nodes;
+        let seed = stable_hash(&[self.service.key.as_str().as_bytes()]);
+        let mut taken: Vec<_> = offers.iter_mut().filter(|offer| !offer.ports.is_empty()).collect();
+        if taken.len() <= most.into() {
+            return;
+        }
+        taken.sort_by_cached_key(|Offer { host, cause, .. }| {
+            (cause.is_some(), !self.held.contains_key(host.node.name.as_str()), mix(seed ^ host.hash))
+        });
+        for offer in taken.into_iter().skip(most.into()) {
+            offer.ports.clear();
+            offer.cause.get_or_insert(Cause::OverLimit(most));
+        }
+    }
+
+    fn assignment(&self, offers: &[Offer<'a, 'b>]) -> Assignment {
+        let mut by_ports: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for offer in offers.iter().filter(|offer| !offer.ports.is_empty()) {
+            by_ports.entry(&offer.ports).or_default().push(offer.host.node.name.clone());
+        }
+        let shares = by_ports.into_iter().map(|(ports, nodes)| NodeShare { nodes, ports: ports.clone() }).collect();
+        Assignment { pool: NODES_POOL.to_owned(), shares, delegated: self.delegated, ..Assignment::default() }
+    }
+
+    /// The nodes for status and the ports that work on all of them. If no node has every port, those with the most do.
+    fn listed<'o>(&'o self, offers: &'o [Offer<'a, 'b>]) -> (Vec<&'a Node>, &'o BTreeSet<Port>) {
+        let answering = offers.iter().filter(|offer| {
+            let name = offer.host.node.name.as_str();
+            !offer.ports.is_empty()
+                && offer.host.not_serving.is_none()
+                && (self.attracting.is_empty() || self.attracting.contains(name))
+        });
+        let best = answering.clone().map(|offer| &offer.ports).max_by_key(|ports| ports.len()).unwrap_or(&self.wanted);
+        (answering.filter(|offer| offer.ports == *best).map(|offer| offer.host.node).collect(), best)
+    }
+
+    fn addresses(&self, nodes: &[&Node]) -> Vec<IpAddr> {
+        let of_family =
+            |family: &Family| nodes.iter().filter_map(|node| node.published(*family)).collect::<BTreeSet<_>>();
+        self.service.families.iter().flat_map(of_family).collect()
+    }
+
+    fn account(&self, offers: &[Offer<'a, 'b>], listed: usize, working: &BTreeSet<Port>) -> (Reason, String) {
+        let causes = || offers.iter().filter_map(|offer| Some((offer.host.node.name.as_str(), offer.cause.as_ref()?)));
+        let conflicts = text::by_cause(causes().filter(|(_, cause)| cause.is_conflict()));
+        if listed > 0 && *working == self.wanted {
+            let serving = format!("Answers on the addresses of {}. {conflicts}", text::count(listed, "node"));
+            (Reason::Serving, serving.trim_end().to_owned())
+        } else if !conflicts.is_empty() {
+            (
+                Reason::PortConflict,
+                format!("No node has all its ports free. {} {CONFLICT_REMEDY}", text::by_cause(causes())),
+            )
+        } else if offers.is_empty() {
+            (Reason::NoEligibleNodes, "The cluster has no nodes.".to_owned())
+        } else {
+            (Reason::NoEligibleNodes, format!("No node can serve it. {}", text::by_cause(causes())))
+        }
+    }
+
+    /// A hostPort pod that came later gets no traffic, and nothing else would tell its owner.
+    fn shadowed_pods(&self, offers: &[Offer<'a, 'b>]) -> String {
+        let pods = offers.iter().flat_map(|Offer { host, ports, .. }| {
+            let forwarded = ports.iter().filter(|port| !self.host_backends.answer(host.node, **port));
+            forwarded.filter_map(|port| host.pod_with(*port, |listener| self.captures(host.node, listener)))
+        });
+        match pods.collect::<BTreeSet<_>>() {
+            pods if pods.is_empty() => String::new(),
+            pods => format!("It held its ports before these pods asked for them as hostPorts: {}.", text::some(pods)),
+        }
+    }
+}
