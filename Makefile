@@ -1,0 +1,51 @@
+# Each target installs what it needs first (scripts/setup.sh). Builds run as you; only the lab runs as root.
+
+export PATH := /var/cache/moorlb-lab/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
+# Most end-to-end tests start a cluster of their own.
+export RUST_TEST_THREADS ?= 3
+export INSTA_WORKSPACE_ROOT := $(CURDIR)
+
+ifneq ($(shell id -u),0)
+AS_ROOT := --config "target.'cfg(unix)'.runner = 'sudo -E'"
+WHY_ROOT := @echo "The lab makes network namespaces, which needs root: sudo may ask for your password."
+endif
+
+OUT := $(or $(CARGO_TARGET_DIR),target)
+SUDO := $(if $(AS_ROOT),sudo)
+SCRIPTS = .ci/run $(shell find scripts crates -name '*.sh')
+
+.PHONY: help demo demo-up test lint bench setup demo-build
+.NOTPARALLEL:
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+demo: demo-build ## Show MoorLB on a three-node cluster, then remove the cluster
+	$(WHY_ROOT)
+	@$(SUDO) $(OUT)/debug/demo
+
+demo-up: demo-build ## The same, but stay up for kubectl and curl until Ctrl-C
+	$(WHY_ROOT)
+	@$(SUDO) $(OUT)/debug/demo --stay
+
+test: lint ## Run the linters and every test; TEST="--test nodes" narrows the tests
+	$(WHY_ROOT)
+	cargo test --locked --workspace --no-fail-fast $(AS_ROOT) $(TEST)
+
+lint: setup ## Check formatting, clippy, shell scripts and the dependencies' licences
+	cargo fmt --all --check
+	shellcheck $(SCRIPTS)
+	cargo deny --locked --workspace check --hide-inclusion-graph bans licenses sources
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+bench: setup ## Run every benchmark; BENCH="nodes --quick" narrows them
+	cargo build --locked --workspace --release
+	$(WHY_ROOT)
+	$(SUDO) $(OUT)/release/bench $(BENCH)
+
+setup: ## Only install the tools
+	@scripts/setup.sh
+
+demo-build:
+	@scripts/setup.sh demo
+	cargo build --locked --workspace
