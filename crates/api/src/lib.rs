@@ -11,6 +11,7 @@ pub mod reason;
 pub mod report;
 pub mod selector;
 
+pub use bgp::BgpPeer;
 pub use pool::AddressPool;
 pub use reason::Reason;
 pub use report::NodeReport;
@@ -21,5 +22,5 @@ use kube::CustomResourceExt;
 
 /// The definitions of all of MoorLB's kinds.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![AddressPool::crd(), report::crd()]
+    vec![AddressPool::crd(), BgpPeer::crd(), report::crd()]
 }

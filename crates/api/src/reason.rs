@@ -14,6 +14,8 @@ pub enum Reason {
     PortConflict,
     /// No node can serve or announce it.
     NoEligibleNodes,
+    /// No router has a BGP route to one of its addresses.
+    NotAnnounced,
     /// An annotation or field cannot be read.
     InvalidRequest,
     /// It is larger than MoorLB's limits.

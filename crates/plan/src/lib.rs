@@ -5,6 +5,7 @@
 //! Internal to MoorLB: this crate has no stable interface.
 
 pub mod assign;
+pub mod bgp;
 pub mod delivery;
 pub mod eligibility;
 pub mod endpoints;

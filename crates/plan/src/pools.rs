@@ -111,6 +111,9 @@ impl<'a> CheckedPool<'a> {
                 }
             }
         }
+        if let Some(message) = crate::bgp::fault(&pool.spec, &checked.ranges) {
+            checked.fault.get_or_insert(Fault { reason: "InvalidAnnouncement", message });
+        }
         checked
     }
 

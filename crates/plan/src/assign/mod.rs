@@ -8,6 +8,7 @@ mod backends;
 mod floating;
 mod ledger;
 mod nodes;
+mod routes;
 mod usage;
 
 pub use nodes::NodeVerdict;
@@ -19,6 +20,7 @@ use moorlb_api::Reason;
 use moorlb_api::names::{NODES_POOL, annotation};
 
 use crate::Settings;
+use crate::bgp::PeerVerdict;
 use crate::endpoints::Endpoints;
 use crate::l2::Lan;
 use crate::model::{Assignment, Forwarding, Ingress, IpMode, Key, Service, Snapshot};
@@ -46,6 +48,7 @@ pub struct Plan {
     /// One for each Service that the controller serves.
     pub services: BTreeMap<Key, Decision>,
     pub pools: BTreeMap<String, PoolVerdict>,
+    pub peers: BTreeMap<String, PeerVerdict>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,8 +91,9 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
     services.sort_by_key(|service| service.request.addresses.is_empty());
 
     let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
-    let services: BTreeMap<_, _> = decisions.collect();
-    Plan { pools: usage::verdicts(&context, &services), services }
+    let mut services: BTreeMap<_, _> = decisions.collect();
+    let peers = routes::review(&context, &mut services);
+    Plan { pools: usage::verdicts(&context, &services), peers, services }
 }
 
 impl<'a> Context<'a> {

@@ -34,6 +34,7 @@ pub struct Snapshot {
     pub slices: BTreeMap<Key, Slice>,
     pub nodes: BTreeMap<String, Node>,
     pub pools: BTreeMap<String, Pool>,
+    pub peers: BTreeMap<String, crate::bgp::Peer>,
     pub reports: BTreeMap<String, NodeReportStatus>,
     /// Each namespace's labels. Agents leave this and the fields below empty.
     pub namespaces: BTreeMap<String, Labels>,

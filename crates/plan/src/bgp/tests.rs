@@ -1,0 +1,280 @@
+use std::time::Duration;
+
+use moorlb_api::Reason;
+use moorlb_api::names::EXCLUDE_LABEL;
+use moorlb_api::report::NodeReportStatus;
+use serde_json::{Value, from_value, json};
+
+use super::*;
+use crate::model::{Endpoint, Key, Pool, ServicePort, Slice};
+use crate::{Settings, assign};
+
+/// Nodes a, b and c, the pool `routed` with these `bgp` entries, and the peer `router`.
+struct Cluster(Snapshot);
+
+impl Cluster {
+    fn new(entries: &[Value]) -> Self {
+        let mut cluster = Self(Snapshot::default());
+        for name in ["a", "b", "c"] {
+            let node = Node { name: name.into(), labels: [("name".into(), name.into())].into(), ..Node::default() };
+            cluster.0.nodes.insert(name.into(), node);
+            cluster.0.agents.insert(name.into(), String::new());
+            cluster.0.reports.insert(name.into(), NodeReportStatus::default());
+        }
+        let announce: Vec<_> = entries.iter().map(|entry| json!({"bgp": entry})).collect();
+        let spec = from_value(json!({"addresses": ["203.0.113.0/26", "2001:db8:f::/112"], "announce": announce}));
+        cluster.0.pools.insert("routed".into(), Pool { name: "routed".into(), spec: spec.unwrap(), ..Pool::default() });
+        cluster.peer("router", json!({}));
+        cluster
+    }
+
+    fn peer(&mut self, name: &str, changes: Value) {
+        let (created, labels) = (self.0.peers.len() as i64, [("name".into(), name.into())].into());
+        self.0
+            .peers
+            .insert(name.into(), Peer { name: name.into(), created, labels, spec: spec(changes), ..Peer::default() });
+    }
+
+    /// An endpoint is its node's name, with `~` after it if it is terminating.
+    fn service(&mut self, name: &str, address: &str, local_policy: bool, endpoints: &[&str]) {
+        let (key, address): (_, IpAddr) = (Key::new("default", name), address.parse().unwrap());
+        let port = format!("TCP/{}", 80 + self.0.services.len()).parse().unwrap();
+        let endpoints = endpoints.iter().zip(1..).map(|(node, number)| Endpoint {
+            address: crate::ranges::address(Family::of(address), number),
+            node: Some(node.trim_end_matches('~').into()),
+            pod: None,
+            ready: !node.ends_with('~'),
+            draining: node.ends_with('~'),
+        });
+        let slice = Slice { service: key.clone(), ports: vec![(String::new(), port)], endpoints: endpoints.collect() };
+        let mut service = Service {
+            key: key.clone(),
+            wants_load_balancer: true,
+            labels: [("name".into(), name.into())].into(),
+            families: vec![Family::of(address)],
+            ports: vec![ServicePort { name: String::new(), port, target: String::new(), node_port: None }],
+            local_policy,
+            ..Service::default()
+        };
+        let (pool, addresses, ports) = ("routed".into(), vec![address], [port].into());
+        service.status.assignment = Some(Assignment { pool, addresses, ports, bgp: true, ..Assignment::default() });
+        self.0.slices.insert(key.clone(), slice);
+        self.0.services.insert(key, service);
+    }
+
+    fn report(&mut self, node: &str, peering: Value) {
+        self.0.reports.insert(node.into(), from_value(json!({"bgp": {"peerings": [peering]}})).unwrap());
+    }
+
+    fn speaker(&self, node: &str) -> Speaker {
+        plan(&self.0, &self.0.nodes[node])
+    }
+
+    fn prefixes(&self, node: &str, peer: &str) -> String {
+        crate::text::join(self.speaker(node).peerings[peer].routes.keys())
+    }
+
+    fn announcers(&self) -> String {
+        ["a", "b", "c"].into_iter().filter(|node| !self.prefixes(node, "router").is_empty()).collect()
+    }
+
+    fn attributes(&self, node: &str) -> moorlb_net::bgp::Attributes {
+        self.speaker(node).peerings["router"].routes.values().next().unwrap().as_ref().clone()
+    }
+
+    fn decide(&self) -> assign::Plan {
+        let (settings, unconfirmed) = (&Settings::default(), &BTreeMap::new());
+        assign::plan(assign::Inputs { snapshot: &self.0, settings, now: 0, unconfirmed, trace: None })
+    }
+
+    fn condition(&self) -> (Reason, String) {
+        self.decide().services.into_values().map(|decision| (decision.reason, decision.message)).next().unwrap()
+    }
+}
+
+/// The minimal peer with `changes`, where null removes a field.
+fn spec(changes: Value) -> moorlb_api::bgp::BgpPeerSpec {
+    let mut spec = json!({"peerAddress": "192.0.2.1", "peerASN": 64501, "myASN": 64500});
+    spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    from_value(spec).unwrap()
+}
+
+fn named(name: &str) -> Value {
+    json!([{"matchLabels": {"name": name}}])
+}
+
+#[test]
+fn the_minimal_peer_gets_the_documented_defaults() {
+    let Config { settings, bfd, retry_limit, password } = Config::read(&spec(json!({"bfd": {}}))).unwrap();
+    assert_eq!((settings.port, settings.hold_seconds, settings.restart_seconds), (179, 30, None));
+    assert_eq!((settings.families, retry_limit, password), (Family::BOTH.into(), Duration::from_secs(10), None));
+    assert_eq!(bfd.map(|bfd| (bfd.transmit.as_millis(), bfd.receive.as_millis(), bfd.multiplier)), Some((100, 100, 3)));
+
+    let settings = Config::read(&spec(json!({"keepaliveSeconds": 2, "gracefulRestart": {}}))).unwrap().settings;
+    assert_eq!((settings.hold_seconds, settings.restart_seconds), (6, Some(120)));
+}
+
+#[test]
+fn a_bad_peer_is_told_which_field() {
+    let cases = [
+        (json!({"peerAddress": "router.lan"}), "peerAddress"),
+        (json!({"peerAddress": "127.0.0.1"}), "peerAddress"),
+        (json!({"peerAddress": null}), "peerAddress"),
+        (json!({"peerAddress": "fe80::1"}), "interface"),
+        (json!({"interface": "eth1"}), "interface"),
+        (json!({"peerAddress": null, "interface": "eth1", "multihop": true}), "multihop"),
+        (json!({"sourceAddress": "2001:db8::/64"}), "sourceAddress"),
+        (json!({"sourceAddress": "eth0"}), "sourceAddress"),
+        (json!({"myASN": 4_294_967_296i64}), "myASN"),
+        (json!({"dynamicASN": "External"}), "peerASN"),
+        (json!({"routerID": "0.0.0.0"}), "routerID"),
+        (json!({"holdSeconds": 2}), "holdSeconds"),
+        (json!({"holdSeconds": 9, "keepaliveSeconds": 10}), "keepaliveSeconds"),
+        (json!({"vrf": "red"}), "vrf"),
+        (json!({"bfd": {"echo": true}}), "bfd.echo"),
+        (json!({"bfd": {"transmitMilliseconds": -1}}), "bfd.transmitMilliseconds"),
+    ];
+    for (changes, field) in cases {
+        let error = Config::read(&spec(changes)).unwrap_err();
+        assert!(error.starts_with(&format!("spec.{field}: ")), "{error}");
+    }
+}
+
+#[test]
+fn a_bad_or_duplicate_peer_is_reported_on_itself_and_leaves_the_others_alone() {
+    let mut cluster = Cluster::new(&[json!({})]);
+    cluster.peer("copy", json!({"nodeSelectors": named("a")}));
+    cluster.peer("typo", json!({"peerAddress": "192.0.2"}));
+    cluster.peer("lonely", json!({"peerAddress": "192.0.2.2", "nodeSelectors": named("z")}));
+    let valid: Vec<_> =
+        cluster.speaker("a").peerings.into_iter().map(|(name, one)| (name, one.config.is_some())).collect();
+    assert_eq!(valid, [("copy".into(), false), ("router".into(), true), ("typo".into(), false)]);
+    let peers = cluster.decide().peers;
+    let reasons = ["copy", "typo", "lonely", "router"].map(|name| peers[name].reason.as_str());
+    assert_eq!(reasons, ["Invalid", "Invalid", "NoNodes", "Connecting"]);
+    assert!(peers["copy"].message.contains("a: BGPPeer router already peers with 192.0.2.1"), "{peers:?}");
+}
+
+#[test]
+fn nodes_without_ipv4_get_different_router_ids() {
+    let cluster = Cluster::new(&[json!({})]);
+    let id = |node| cluster.speaker(node).peerings["router"].config.clone().unwrap().settings.fallback_router_id;
+    assert_eq!(BTreeSet::from(["a", "b", "c"].map(id)).len(), 3);
+}
+
+#[test]
+fn a_node_announces_what_it_can_deliver() {
+    let cases: [(bool, &[&str], &str); 6] = [
+        (false, &["a"], "abc"),
+        (false, &[], ""),
+        (true, &["a", "c"], "ac"),
+        (true, &["a~", "c"], "c"),
+        (true, &["a~"], "a"),
+        (true, &["gone"], ""),
+    ];
+    for (local_policy, endpoints, announcers) in cases {
+        let mut cluster = Cluster::new(&[json!({})]);
+        cluster.service("web", "203.0.113.1", local_policy, endpoints);
+        assert_eq!(cluster.announcers(), announcers, "{local_policy} {endpoints:?}");
+    }
+}
+
+#[test]
+fn a_shared_address_goes_to_the_nodes_that_serve_all_its_services() {
+    let cases: [(bool, &[&str], &str); 4] =
+        [(true, &["b", "c"], "b"), (true, &["c"], "abc"), (true, &[], "ab"), (false, &["c"], "ab")];
+    for (local_policy, endpoints, announcers) in cases {
+        let mut cluster = Cluster::new(&[json!({})]);
+        cluster.service("tcp", "203.0.113.1", true, &["a", "b"]);
+        cluster.service("udp", "203.0.113.1", local_policy, endpoints);
+        assert_eq!(cluster.announcers(), announcers, "{local_policy} {endpoints:?}");
+    }
+}
+
+#[test]
+fn an_excluded_node_keeps_its_peering_and_announces_nothing() {
+    let mut cluster = Cluster::new(&[json!({})]);
+    cluster.service("web", "203.0.113.1", false, &["a"]);
+    cluster.0.nodes.get_mut("a").unwrap().labels.insert(EXCLUDE_LABEL.into(), String::new());
+    cluster.0.nodes.get_mut("b").unwrap().network_unavailable = true;
+    cluster.0.nodes.get_mut("c").unwrap().cordoned = true;
+    assert_eq!(cluster.announcers(), "c");
+    assert_eq!(["a", "c"].map(|node| cluster.speaker(node).departing), [false, true]);
+}
+
+#[test]
+fn entries_select_nodes_services_and_peers() {
+    let mut cluster = Cluster::new(&[
+        json!({"serviceSelectors": named("web"), "peers": ["router"]}),
+        json!({"nodeSelectors": named("b"), "peerSelectors": named("core"), "aggregationLength": 26, "aggregationLengthV6": 120}),
+    ]);
+    cluster.peer("core", json!({"peerAddress": "192.0.2.2"}));
+    cluster.service("web", "203.0.113.1", false, &["a"]);
+    cluster.service("dns", "2001:db8:f::153", false, &["a"]);
+    assert_eq!([cluster.prefixes("a", "router"), cluster.prefixes("a", "core")], ["203.0.113.1/32", ""]);
+    assert_eq!(cluster.prefixes("b", "core"), "203.0.113.0/26, 2001:db8:f::100/120");
+    assert_eq!(["a", "b"].map(|node| cluster.speaker(node).aggregates().len()), [0, 2]);
+}
+
+#[test]
+fn entries_for_one_prefix_merge_and_weights_count_each_endpoint_once() {
+    let mut cluster = Cluster::new(&[
+        json!({"communities": ["1:1"], "med": 5, "weightByEndpoints": true, "aggregationLength": 26}),
+        json!({"communities": ["1:2:3"], "med": 9, "localPreference": 7, "weightByEndpoints": true, "aggregationLength": 26}),
+    ]);
+    cluster.service("web", "203.0.113.1", true, &["a", "a", "a~", "b"]);
+    cluster.service("dns", "203.0.113.2", true, &["a"]);
+    cluster.service("any", "203.0.113.3", false, &["a", "c"]);
+    let merged = cluster.attributes("a");
+    assert_eq!(crate::text::join(&merged.communities), "1:1, 1:2:3");
+    assert_eq!((merged.med, merged.local_preference), (Some(5), Some(7)));
+    assert_eq!(["a", "b", "c"].map(|node| cluster.attributes(node).weight), [Some(3), Some(1), None]);
+}
+
+#[test]
+fn a_bad_entry_is_reported_on_its_pool_and_takes_no_route_away() {
+    let cases = [
+        (
+            json!({"communities": ["1:1", "70000:1"]}),
+            "spec.announce[0].bgp.communities[1]: \"70000:1\" is not a community",
+        ),
+        (json!({"aggregationLength": 24}), "spec.announce[0].bgp.aggregationLength: a /24 is wider than the pool's"),
+    ];
+    for (entry, message) in cases {
+        let mut cluster = Cluster::new(&[entry]);
+        cluster.service("web", "203.0.113.1", false, &["a"]);
+        let verdict = &cluster.decide().pools["routed"];
+        assert!(!verdict.ready && verdict.message.starts_with(message), "{verdict:?}");
+        assert_eq!(cluster.prefixes("a", "router"), "203.0.113.1/32");
+    }
+}
+
+#[test]
+fn an_address_outside_its_pool_stays_announced_but_is_never_aggregated() {
+    let mut cluster = Cluster::new(&[json!({"aggregationLength": 26})]);
+    cluster.service("web", "203.0.113.200", false, &["a"]);
+    assert_eq!(cluster.prefixes("a", "router"), "203.0.113.200/32");
+    cluster.0.pools.clear();
+    assert_eq!(cluster.prefixes("a", "router"), "203.0.113.200/32");
+}
+
+#[test]
+fn a_service_is_ready_only_once_a_router_has_its_route() {
+    let mut cluster = Cluster::new(&[json!({})]);
+    cluster.service("web", "2001:db8:f::1", true, &["a", "b"]);
+    cluster.report("a", json!({"peer": "router", "state": "Established", "families": ["IPv4"]}));
+    cluster
+        .report("b", json!({"peer": "router", "state": "Down", "lastError": {"reason": "WrongASN", "message": "no"}}));
+    let causes = "No node announces 2001:db8:f::1 by BGP. a: BGPPeer router: the peering does not carry IPv6. \
+                  b: BGPPeer router: no. c: has no endpoint, which externalTrafficPolicy Local needs.";
+    assert_eq!(cluster.condition(), (Reason::NotAnnounced, causes.into()));
+    let verdict = &cluster.decide().peers["router"];
+    assert_eq!((verdict.ready, verdict.reason.as_str(), verdict.established), (false, "WrongASN", 1));
+
+    cluster.report("b", json!({"peer": "router", "state": "Established", "families": ["IPv6"]}));
+    assert_eq!(cluster.condition().0, Reason::Serving);
+    cluster.0.agents.remove("b");
+    assert!(cluster.condition().1.contains("b: no MoorLB agent is running"));
+    cluster.0.peers.clear();
+    assert!(cluster.condition().1.ends_with("There is no BGPPeer. Create one for the router."));
+}
