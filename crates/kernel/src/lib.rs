@@ -5,3 +5,4 @@
 pub mod links;
 pub mod packet;
 pub mod peering;
+pub mod steer;

@@ -93,7 +93,7 @@ impl PacketSocket {
 }
 
 #[expect(unsafe_code, reason = "socket2 has no constructor for link-layer addresses")]
-fn link_address(link: u32, ether_type: u16) -> SockAddr {
+pub(crate) fn link_address(link: u32, ether_type: u16) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: `sockaddr_ll` is one of the platform's socket address types, and all zeroes is a valid one.
     let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };

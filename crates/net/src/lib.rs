@@ -7,11 +7,13 @@ mod delivery;
 mod link;
 mod mapping;
 mod port;
+mod steering;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
 pub use link::{Link, Links, Mac};
 pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target};
 pub use port::{Listener, Port, PortRange, Protocol};
+pub use steering::{Entrance, LOCAL_PRIORITY, NodeId, Peer, Probe, Share, Spread, Steering, Way};
 
 use std::fmt;
 use std::net::IpAddr;

@@ -1,0 +1,53 @@
+// The few parts of Linux's stable eBPF interface that the program uses. Declaring them here keeps the build free of
+// kernel headers, and gives the same object on every host.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long s64;
+typedef _Bool bool;
+enum { false, true };
+
+#define INLINE static inline __attribute__((always_inline))
+#define SECTION(name) __attribute__((section(name), used))
+
+// Hides a value's origin from the optimiser, which would otherwise turn arithmetic back into branches.
+#define OPAQUE(value) asm volatile("" : "+r"(value))
+
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#define be16(value) __builtin_bswap16(value)
+#define le64(value) (value)
+#else
+#define be16(value) (value)
+#define le64(value) __builtin_bswap64(value)
+#endif
+
+// The leading fields of struct __sk_buff.
+struct sk_buff {
+    u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present, vlan_tci, vlan_proto, priority, ingress_ifindex;
+    u32 ifindex, tc_index, cb[5], hash, tc_classid, data, data_end, napi_id, family, remote_ip4, local_ip4;
+    u32 remote_ip6[4], local_ip6[4], remote_port, local_port, data_meta;
+    u64 flow_keys, tstamp;
+    u32 wire_len, gso_segs;
+};
+
+struct map {
+    u32 type, key_size, value_size, max_entries, flags;
+};
+
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_HASH = 5, MAP_LPM_TRIE = 11 };
+enum { NO_PREALLOC = 1 };
+enum { RECOMPUTE_CSUM = 1 };
+enum { PACKET_HOST = 0 };
+
+// TC_ACT_UNSPEC rather than TC_ACT_OK, so that the link's other filters still run.
+enum { TC_NEXT = -1, TC_DROP = 2 };
+
+static void *(*const map_lookup)(struct map *map, const void *key) = (void *)1;
+static long (*const map_update)(struct map *map, const void *key, const void *value, u64 flags) = (void *)2;
+static long (*const store_bytes)(struct sk_buff *skb, u32 offset, const void *from, u32 len, u64 flags) = (void *)9;
+static long (*const redirect)(u32 ifindex, u64 flags) = (void *)23;
+static long (*const load_bytes)(struct sk_buff *skb, u32 offset, void *to, u32 len) = (void *)26;
+static u64 (*const coarse_nanoseconds)(void) = (void *)160;

@@ -1,0 +1,125 @@
+// Reading and rewriting headers. Helpers do the access, since a direct write anywhere in the program would make the
+// kernel unshare every packet on the link, steered or not.
+#pragma once
+#include "maps.h"
+
+enum { ETHERNET = 14, ETHER_IPV4 = 0x0800, ETHER_IPV6 = 0x86dd };
+enum { HOP_BY_HOP = 0, ICMP = 1, TCP = 6, UDP = 17, ROUTING = 43, FRAGMENT = 44, ICMPV6 = 58, OPTIONS = 60 };
+enum { FIN = 1, SYN = 2, RST = 4, ACK = 16 };
+enum { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
+
+struct ip {
+    struct address source, destination;
+    u32 payload; // offset in the frame
+    u32 fragment_id;
+    u8 protocol, ttl, part;
+};
+
+struct transport {
+    u16 source, destination;
+    u32 sequence, acknowledged;
+    u8 length, flags;
+};
+
+INLINE bool is_ipv6(struct sk_buff *skb) { return skb->protocol == be16(ETHER_IPV6); }
+
+INLINE void map_ipv4(struct address *mapped, u32 address) {
+    union {
+        u64 half;
+        u32 word[2];
+    } low = {.half = le64(0xffff0000ull)};
+    low.word[1] = address;
+    *mapped = (struct address){{0, low.half}};
+}
+
+INLINE bool read_ipv4(struct sk_buff *skb, u32 offset, struct ip *ip) {
+    struct {
+        u8 version_length, service;
+        u16 length, id, fragment;
+        u8 ttl, protocol;
+        u16 checksum;
+        u32 source, destination;
+    } header;
+    if (load_bytes(skb, offset, &header, sizeof header) || header.version_length < 0x45 || header.version_length > 0x4f)
+        return false;
+    map_ipv4(&ip->source, header.source);
+    map_ipv4(&ip->destination, header.destination);
+    ip->payload = offset + (header.version_length & 15) * 4;
+    ip->fragment_id = header.id;
+    ip->protocol = header.protocol;
+    ip->ttl = header.ttl;
+    ip->part = header.fragment & be16(0x1fff) ? LATER_FRAGMENT : header.fragment & be16(0x2000) ? FIRST_FRAGMENT : WHOLE;
+    return true;
+}
+
+INLINE bool read_ipv6(struct sk_buff *skb, u32 offset, struct ip *ip) {
+    struct {
+        u32 label;
+        u16 length;
+        u8 next, hop_limit;
+        struct address source, destination;
+    } header;
+    if (load_bytes(skb, offset, &header, sizeof header))
+        return false;
+    *ip = (struct ip){header.source, header.destination, offset + sizeof header, 0, header.next, header.hop_limit, WHOLE};
+    for (int count = 0; count < 3; count++) {
+        struct {
+            u8 next, length;
+            u16 fragment;
+            u32 id;
+        } extension;
+        u8 kind = ip->protocol;
+        if (kind != HOP_BY_HOP && kind != ROUTING && kind != OPTIONS && kind != FRAGMENT)
+            break;
+        if (load_bytes(skb, ip->payload, &extension, sizeof extension))
+            return false;
+        ip->protocol = extension.next;
+        if (kind == FRAGMENT) {
+            ip->payload += sizeof extension;
+            ip->fragment_id = extension.id;
+            ip->part = extension.fragment & be16(0xfff8) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+            break;
+        }
+        ip->payload += (extension.length + 1) * 8;
+    }
+    return true;
+}
+
+INLINE bool read_ip(struct sk_buff *skb, u32 offset, struct ip *ip) {
+    if (skb->protocol == be16(ETHER_IPV4))
+        return read_ipv4(skb, offset, ip);
+    return is_ipv6(skb) && read_ipv6(skb, offset, ip);
+}
+
+// Whether this is an ICMP message that quotes a packet.
+INLINE bool is_error(struct sk_buff *skb, const struct ip *ip) {
+    u8 type;
+    if (ip->protocol != (is_ipv6(skb) ? ICMPV6 : ICMP) || load_bytes(skb, ip->payload, &type, 1))
+        return false;
+    return is_ipv6(skb) ? type < 128 : type == 3 || type == 11 || type == 12;
+}
+
+INLINE bool lower_ttl(struct sk_buff *skb, u8 ttl) {
+    if (is_ipv6(skb))
+        return !store_bytes(skb, ETHERNET + 7, &ttl, 1, RECOMPUTE_CSUM);
+    struct {
+        u8 ttl, protocol;
+        u16 checksum;
+    } fields;
+    if (load_bytes(skb, ETHERNET + 8, &fields, sizeof fields))
+        return false;
+    // RFC 1624: the checksum rises by what the header's sum loses.
+    u32 checksum = be16(fields.checksum) + ((u32)(fields.ttl - ttl) << 8);
+    fields.checksum = be16((u16)(checksum + (checksum >= 0xffff)));
+    fields.ttl = ttl;
+    return !store_bytes(skb, ETHERNET + 8, &fields, sizeof fields, 0);
+}
+
+// The node that sent this frame, or NOWHERE if it came from anyone else.
+INLINE u32 sender_of(struct sk_buff *skb) {
+    struct sender_key key __attribute__((aligned(8))) = {};
+    if (load_bytes(skb, 6, key.mac, sizeof key.mac))
+        return NOWHERE;
+    u32 *node = map_lookup(&moorlb_macs_1, &key);
+    return node ? *node : NOWHERE;
+}

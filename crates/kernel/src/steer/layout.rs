@@ -1,0 +1,79 @@
+//! The maps' keys and values, as `bpf/maps.h` declares them. None has padding, on any architecture.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use moorlb_net::Frontend;
+
+pub(super) const TICK_SHIFT: u32 = 27;
+
+pub(super) const HERE: u32 = 1;
+pub(super) const RELAY: u32 = 2;
+
+pub(super) const AFFINITY: u32 = 1;
+pub(super) const FLOATING: u32 = 2;
+pub(super) const OWN: u32 = 4;
+pub(super) const SERVES: u32 = 8;
+pub(super) const RELAYS: u32 = 16;
+
+pub(super) const GENERATIONS: usize = 8;
+pub(super) const BUCKETS: usize = 3001;
+pub(super) const MEMBERS: usize = 256;
+
+macro_rules! plain_data {
+    ($($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[repr(C)]
+        pub(super) struct $name { $(pub(super) $field: $type),* }
+
+        const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*);
+
+        #[expect(unsafe_code, reason = "aya copies map entries as bytes")]
+        // SAFETY: the fields are integers, so every bit pattern is valid, and the assertion rules out padding.
+        unsafe impl aya::Pod for $name {}
+    )*};
+}
+
+plain_data! {
+    struct Settings { seed: u64, renewed: i64 }
+    struct FrontendKey { address: [u8; 16], port: [u8; 2], protocol: u8, zero: [u8; 5] }
+    struct FrontendValue { choices: [u64; GENERATIONS], service: u64, ranges: u32, flags: u32 }
+    struct Table { members: [u32; MEMBERS], buckets: [u8; BUCKETS], zero: [u8; 3] }
+    struct RangeKey { bits: u32, ranges: u32, address: [u8; 16] }
+    struct PeerKey { link: u32, node: u32 }
+    struct PeerValue { mac: [u8; 6], own_mac: [u8; 6], alive: u32 }
+    struct SenderKey { mac: [u8; 6], zero: [u8; 2] }
+    struct AnswerKey { link: u32, node: u32, probe: u32 }
+    struct Counts { packets: u64, bytes: u64, connections: u64 }
+}
+
+impl From<&Frontend> for FrontendKey {
+    fn from(frontend: &Frontend) -> Self {
+        Self {
+            address: mapped(frontend.address),
+            port: frontend.port.number.to_be_bytes(),
+            protocol: frontend.port.protocol.number(),
+            zero: [0; 5],
+        }
+    }
+}
+
+impl RangeKey {
+    pub(super) fn new(ranges: u32, range: &IpNet) -> Self {
+        let host_bits = range.max_prefix_len() - range.prefix_len();
+        Self { bits: 32 + 128 - u32::from(host_bits), ranges, address: mapped(range.network()) }
+    }
+}
+
+/// Whether one of a frontend's choices names a table, and not the one place for all flows.
+pub(super) fn is_table(choice: u64) -> bool {
+    choice >> 32 != 0
+}
+
+fn mapped(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+        IpAddr::V6(v6) => v6.octets(),
+    }
+}

@@ -1,0 +1,166 @@
+//! Loads the compiled program, on top of the maps that an earlier agent left.
+//!
+//! aya's own loader would parse the kernel's type information, which takes more memory than the rest of the agent, and
+//! can reuse a map only through a mounted BPF file system. So this uses its parts.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use aya::maps::{MapData, MapInfo};
+use aya_obj::Object;
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
+
+use super::{Context, Error};
+
+pub(super) const INGRESS: &str = "moorlb_steer";
+pub(super) const EGRESS: &str = "moorlb_own";
+
+pub(super) struct Loaded {
+    pub(super) ingress: Program,
+    pub(super) egress: Program,
+    pub(super) maps: HashMap<String, MapData>,
+}
+
+pub(super) struct Program {
+    pub(super) name: &'static str,
+    pub(super) id: u32,
+    pub(super) fd: OwnedFd,
+}
+
+/// Takes over those maps of the `attached` programs that have the expected name and shape, and creates the others.
+pub(super) fn load(attached: &HashSet<u32>) -> Result<Loaded, Error> {
+    let bytes = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
+    let mut object = Object::parse(bytes).context("read the eBPF program")?;
+    let inherited = maps_of(attached).context("open the earlier agent's eBPF maps")?;
+    let definitions = std::mem::take(&mut object.maps);
+    let mut maps = HashMap::new();
+    for (name, definition) in &definitions {
+        let shape = (definition.key_size(), definition.value_size(), definition.max_entries());
+        let fits = |info: &&MapInfo| {
+            info.name() == name.as_bytes() && (info.key_size(), info.value_size(), info.max_entries()) == shape
+        };
+        let map = match inherited.iter().find(fits) {
+            Some(info) => MapData::from_id(info.id()),
+            None => MapData::create(definition.clone(), name, None),
+        };
+        maps.insert(name.clone(), map.context("create an eBPF map")?);
+    }
+    let sections = object.functions.keys().map(|(section, _)| *section).collect();
+    let descriptors = maps.iter().map(|(name, map)| (name.as_str(), map.fd().as_fd().as_raw_fd(), &definitions[name]));
+    object.relocate_maps(descriptors, &sections).context("link the eBPF program")?;
+
+    let load = |name| {
+        let code = object.programs.get(name).and_then(|program| object.functions.get(&program.function_key()));
+        let code = code.ok_or(io::Error::from(io::ErrorKind::NotFound)).context("read the eBPF program")?;
+        Program::load(name, &code.instructions).context("load the eBPF program, which needs Linux 5.11")
+    };
+    let loaded = Loaded { ingress: load(INGRESS)?, egress: load(EGRESS)?, maps };
+    // Without this right the next agent would forget every connection, so it is better not to steer at all.
+    maps_of(&HashSet::from([loaded.ingress.id])).context("reopen the eBPF maps, which needs CAP_SYS_ADMIN")?;
+    Ok(loaded)
+}
+
+fn maps_of(programs: &HashSet<u32>) -> io::Result<Vec<MapInfo>> {
+    let mut maps = Vec::new();
+    for id in programs {
+        let mut request = zeroed();
+        request.__bindgen_anon_6.__bindgen_anon_1.prog_id = *id;
+        let program = descriptor(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut request)?;
+        for id in describe(&program)?.1 {
+            maps.push(MapInfo::from_id(id).map_err(io::Error::other)?);
+        }
+    }
+    // After an upgrade that was cut short, links can have programs of different ages.
+    maps.sort_by_key(|info| std::cmp::Reverse(info.id()));
+    Ok(maps)
+}
+
+impl Program {
+    fn load(name: &'static str, code: &[bpf_insn]) -> io::Result<Self> {
+        let mut request = zeroed();
+        let mut padded_name = [0; 16];
+        padded_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as _);
+        request.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS as u32;
+        request.__bindgen_anon_3.prog_name = padded_name;
+        request.__bindgen_anon_3.insn_cnt = code.len() as u32;
+        request.__bindgen_anon_3.insns = code.as_ptr() as u64;
+        request.__bindgen_anon_3.license = c"Apache-2.0".as_ptr() as u64;
+        let fd = descriptor(bpf_cmd::BPF_PROG_LOAD, &mut request).inspect_err(|_| {
+            let mut log = vec![0u8; 1 << 16];
+            request.__bindgen_anon_3.log_level = 1;
+            request.__bindgen_anon_3.log_size = log.len() as u32;
+            request.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
+            drop(descriptor(bpf_cmd::BPF_PROG_LOAD, &mut request));
+            tracing::debug!(log = %String::from_utf8_lossy(&log).trim_end_matches('\0'), "the verifier's account");
+        })?;
+        Ok(Self { name, id: describe(&fd)?.0, fd })
+    }
+
+    /// Runs the program on one frame as if it had arrived on the loopback link. Returns the verdict and the priority.
+    #[cfg(test)]
+    pub(super) fn run(&self, frame: &mut [u8]) -> (i32, u32) {
+        let (input, mut context) = (frame.to_vec(), [0u32; 64]);
+        let mut request = zeroed();
+        request.test.prog_fd = self.fd.as_raw_fd() as u32;
+        request.test.data_in = input.as_ptr() as u64;
+        request.test.data_size_in = input.len() as u32;
+        request.test.data_out = frame.as_mut_ptr() as u64;
+        request.test.data_size_out = frame.len() as u32;
+        request.test.ctx_in = context.as_ptr() as u64;
+        request.test.ctx_size_in = size_of_val(&context) as u32;
+        request.test.ctx_out = context.as_mut_ptr() as u64;
+        request.test.ctx_size_out = size_of_val(&context) as u32;
+        call(bpf_cmd::BPF_PROG_TEST_RUN, &mut request).unwrap();
+        #[expect(unsafe_code, reason = "the request is a C union")]
+        // SAFETY: the union was zeroed, and holds only integers.
+        (unsafe { request.test.retval } as i32, context[8])
+    }
+}
+
+/// A program's id, and the ids of its maps.
+#[expect(unsafe_code, reason = "the reply is a C struct")]
+fn describe(program: &OwnedFd) -> io::Result<(u32, Vec<u32>)> {
+    let mut maps = [0u32; 64];
+    // SAFETY: the struct holds only integers.
+    let mut info: aya_obj::generated::bpf_prog_info = unsafe { std::mem::zeroed() };
+    info.nr_map_ids = maps.len() as u32;
+    info.map_ids = maps.as_mut_ptr() as u64;
+    let mut request = zeroed();
+    request.info.bpf_fd = program.as_raw_fd() as u32;
+    request.info.info_len = size_of_val(&info) as u32;
+    request.info.info = &raw mut info as u64;
+    call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request)?;
+    Ok((info.id, maps.into_iter().take(info.nr_map_ids as usize).collect()))
+}
+
+#[expect(unsafe_code, reason = "the request is a C union")]
+fn zeroed() -> bpf_attr {
+    // SAFETY: the union holds only integers.
+    unsafe { std::mem::zeroed() }
+}
+
+#[expect(unsafe_code, reason = "the kernel returns a bare descriptor")]
+fn descriptor(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: both commands that come here return a new descriptor, which nothing else owns.
+    call(command, request).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+#[expect(unsafe_code, reason = "aya does not export its wrapper of bpf(2)")]
+fn call(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i32> {
+    let mut attempts = 0;
+    loop {
+        // SAFETY: every caller, all in this file, keeps the buffers that the request points to alive, and gives their
+        // true lengths.
+        let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *request, size_of::<bpf_attr>()) };
+        let error = io::Error::last_os_error();
+        attempts += 1;
+        if result >= 0 {
+            return Ok(result as i32);
+        }
+        // The verifier gives up when a signal is pending.
+        if error.kind() != io::ErrorKind::WouldBlock || attempts == 5 {
+            return Err(error);
+        }
+    }
+}

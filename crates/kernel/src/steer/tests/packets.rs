@@ -1,0 +1,139 @@
+//! Packets that need more than a look at their ports.
+
+use super::*;
+
+fn header_length(frame: &[u8]) -> usize {
+    if frame[14] >> 4 == 4 { 34 } else { 54 }
+}
+
+/// Cuts a frame's payload in two.
+fn fragments(frame: &[u8], id: u16) -> [Vec<u8>; 2] {
+    let (header, payload) = frame.split_at(header_length(frame));
+    [(0, &payload[..64], true), (64, &payload[64..], false)].map(|(offset, part, more): (u16, _, _)| {
+        let mut header = header.to_vec();
+        if let Ok((mut ip, _)) = etherparse::Ipv4Header::from_slice(&header[14..]) {
+            (ip.identification, ip.dont_fragment, ip.more_fragments) = (id, false, more);
+            ip.fragment_offset = (offset / 8).try_into().unwrap();
+            ip.header_checksum = ip.calc_header_checksum();
+            header[14..].copy_from_slice(&ip.to_bytes());
+        } else {
+            header[20] = 44;
+            header.extend([[17, 0], (offset | u16::from(more)).to_be_bytes(), [0, 0], id.to_be_bytes()].concat());
+        }
+        [&header, part].concat()
+    })
+}
+
+/// A router's complaint that `reply` was too big.
+fn too_big(cluster: &Cluster, reply: &[u8]) -> Vec<u8> {
+    let (builder, mut frame) = (ip(cluster.client(5_000_000).ip(), cluster.service.ip()), Vec::new());
+    match cluster.service {
+        SocketAddr::V4(_) => builder.icmpv4_raw(3, 4, [0, 0, 5, 20]).write(&mut frame, &reply[14..42]).unwrap(),
+        SocketAddr::V6(_) => builder.icmpv6_raw(2, 0, [0, 0, 5, 20]).write(&mut frame, &reply[14..]).unwrap(),
+    }
+    frame
+}
+
+#[test]
+fn fragments_travel_together_in_either_order() {
+    for service in BOTH_FAMILIES {
+        let cluster = Cluster::new(service, None, &[0, 1, 1]);
+        for client in 0..20 {
+            let datagram = udp(cluster.client(client), cluster.service, 100);
+            let node = cluster.udp(0, client).end();
+            assert_eq!(fragments(&datagram, client as u16).map(|part| cluster.send(0, part).end()), [node; 2]);
+            let [first, second] = fragments(&datagram, 1000 + client as u16);
+            assert_eq!([second, first].map(|part| cluster.send(0, part).end()), [0; 2]);
+        }
+    }
+}
+
+#[test]
+fn an_icmp_error_follows_the_flow_that_it_is_about() {
+    for service in BOTH_FAMILIES {
+        let mut cluster = Cluster::new(service, None, &[0, 1, 1, 0]);
+        let nodes = cluster.connect(0, 0..40);
+        let udp_nodes: Vec<_> = (0..40).map(|client| cluster.udp(0, client).end()).collect();
+        cluster.place(&[0, 1, 1, 2]);
+        for (client, (node, udp_node)) in (0..).zip(nodes.into_iter().zip(udp_nodes)) {
+            let error = too_big(&cluster, &tcp(cluster.service, cluster.client(client), "."));
+            assert_eq!([0, 3].map(|entry| cluster.send(entry, error.clone()).end()), [node; 2]);
+            let [reply, _] = fragments(&udp(cluster.service, cluster.client(client), 100), 1);
+            assert_eq!(cluster.send(0, too_big(&cluster, &reply)).end(), udp_node);
+        }
+    }
+}
+
+#[test]
+fn options_and_extension_headers_are_stepped_over() {
+    let cluster = Cluster::new(BOTH_FAMILIES[1], None, &[0, 1]);
+    let mut frame = tcp(cluster.client(1), cluster.service, "S");
+    frame[20] = 60;
+    frame.splice(54..54, [6, 0, 1, 4, 0, 0, 0, 0]);
+    assert_eq!(cluster.send(0, frame).end(), 1);
+
+    let cluster = Cluster::new(BOTH_FAMILIES[0], None, &[0, 1]);
+    let mut frame = tcp(cluster.client(1), cluster.service, "S");
+    frame[14] = 0x46;
+    frame.splice(34..34, [1; 4]);
+    assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, REDIRECT);
+}
+
+#[test]
+fn other_packets_are_left_exactly_as_they_are() {
+    for service in BOTH_FAMILIES {
+        let cluster = Cluster::new(service, None, &[0, 1]);
+        let syn = tcp(cluster.client(1), cluster.service, "S");
+        let mut frames = vec![tcp(cluster.client(1), SocketAddr::new(cluster.service.ip(), 81), "S")];
+        frames.extend((header_length(&syn)..syn.len() - 6).map(|length| syn[..length].to_vec()));
+        let ttl = if cluster.service.is_ipv4() { 22 } else { 21 };
+        for (offset, byte) in [(0, 2), (ttl, 1)] {
+            let mut frame = syn.clone();
+            frame[offset] = byte;
+            frames.push(frame);
+        }
+        for frame in frames {
+            let mut after = frame.clone();
+            assert_eq!(cluster.nodes[0].ingress.run(&mut after), (-1, 0));
+            assert_eq!(after, frame);
+        }
+    }
+}
+
+#[test]
+fn only_a_known_peer_gets_an_answer_to_its_probe() {
+    for service in BOTH_FAMILIES {
+        let mut cluster = Cluster::new(service, None, &[0, 1]);
+        let (own_address, peer_address) = (cluster.client(0).ip(), cluster.client(50_000).ip());
+        let probe = Probe { peer: cluster.plans[0].peers[0], own_address, peer_address, foreign: true };
+        let exchange = |cluster: &mut Cluster| {
+            let mut frame = probe::frame(&probe).unwrap();
+            frame[..6].fill(0);
+            if cluster.nodes[1].ingress.run(&mut frame).0 == REDIRECT {
+                assert_eq!(frame[..6], mac(0).0);
+                frame[..12].copy_from_slice(&[[0; 6], mac(1).0].concat());
+                assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, 2);
+            }
+            let answered = cluster.nodes[0].answered().unwrap();
+            assert!(!answered(&Probe { foreign: false, ..probe }));
+            answered(&probe)
+        };
+        assert!(exchange(&mut cluster));
+        cluster.change(1, |plan| plan.peers.clear());
+        assert!(!exchange(&mut cluster));
+    }
+}
+
+#[test]
+fn without_an_agent_the_program_stops_answering_probes_and_then_lapses() {
+    let mut cluster = Cluster::new(BOTH_FAMILIES[0], None, &[0, 1]);
+    let address = cluster.client(0).ip();
+    let probe = Probe { peer: cluster.plans[1].peers[0], own_address: address, peer_address: address, foreign: true };
+    for (age, answers, steers) in [(55, true, true), (65, false, true), (895, false, true), (905, false, false)] {
+        cluster.nodes[0].maps.renew(age).unwrap();
+        let mut frame = probe::frame(&probe).unwrap();
+        frame[..6].fill(0);
+        assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0 == REDIRECT, answers, "{age} s");
+        assert_eq!(cluster.tcp(0, age as u32, "S").end() == 1, steers, "{age} s");
+    }
+}
