@@ -29,7 +29,10 @@ pub mod annotation {
     pub const FORWARDING: &str = "moorlb.io/forwarding";
     pub const NODE_SELECTOR: &str = "moorlb.io/node-selector";
     pub const RELEASE: &str = "moorlb.io/release";
-    pub const ALL: [&str; 6] = [POOL, ADDRESSES, SHARING_KEY, FORWARDING, NODE_SELECTOR, RELEASE];
+    pub const EDGE_BALANCE: &str = "moorlb.io/edge-balance";
+    pub const EDGE_PROXY_PROTOCOL: &str = "moorlb.io/edge-proxy-protocol";
+    pub const ALL: [&str; 8] =
+        [POOL, ADDRESSES, SHARING_KEY, FORWARDING, NODE_SELECTOR, RELEASE, EDGE_BALANCE, EDGE_PROXY_PROTOCOL];
 
     pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 }

@@ -7,6 +7,7 @@
 pub mod assign;
 pub mod bgp;
 pub mod delivery;
+pub mod edge;
 pub mod eligibility;
 pub mod endpoints;
 pub mod l2;

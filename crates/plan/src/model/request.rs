@@ -29,6 +29,9 @@ pub struct Request {
     pub node_selector: Option<Selector>,
     /// The clients that may connect, without overlaps. `None` admits all. A mistake never admits more.
     pub allowed: Option<Arc<[IpNet]>>,
+    /// As written: only the edge reads these two, so a mistake in them is no concern of the controller's.
+    pub edge_balance: Option<String>,
+    pub edge_proxy_protocol: Option<String>,
     /// The first thing that could not be read. The Service then keeps what it has and gets nothing new.
     pub problem: Option<(Reason, String)>,
     /// Annotations meant for a load balancer that have no effect here.
@@ -63,6 +66,8 @@ impl Request {
             forwarding: reader.annotation(&[annotation::FORWARDING], forwarding).unwrap_or_default(),
             node_selector: reader.annotation(compat::NODE_SELECTOR, str::parse),
             allowed: reader.allowed(spec.load_balancer_source_ranges.as_deref().unwrap_or_default()),
+            edge_balance: reader.annotation(&[annotation::EDGE_BALANCE], text),
+            edge_proxy_protocol: reader.annotation(&[annotation::EDGE_PROXY_PROTOCOL], text),
             unhonoured: annotations.keys().filter(|name| compat::is_unhonoured(name)).cloned().collect(),
             problem: reader.problem,
         }

@@ -1,0 +1,170 @@
+//! The edge's plan: which ports it opens for a cluster's Services, and what it says of those of its own class.
+
+mod status;
+mod targets;
+#[cfg(test)]
+mod tests;
+
+pub use status::Verdict;
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use moorlb_api::Reason;
+use moorlb_api::names::{EDGE_CLASS, annotation};
+use moorlb_net::{Balance, Family, Frontend, Mapping, Port, ProxyOptions};
+
+use crate::endpoints::Endpoints;
+use crate::model::{Service, ServicePort, Snapshot};
+use crate::text::quote;
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub listen: Vec<IpAddr>,
+    /// Added to each Service port, but not to NodePorts.
+    pub port_offset: u16,
+    /// Open every NodePort as well.
+    pub node_ports: bool,
+    /// Leave out the Services of other classes.
+    pub class_only: bool,
+    pub via: Via,
+    /// Reach nodes at their ExternalIP where they have one.
+    pub external_addresses: bool,
+    pub defaults: ProxyOptions,
+}
+
+/// How the edge reaches a Service of another class. Its own have only their NodePorts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Via {
+    /// The published addresses where they will work, else the NodePorts.
+    #[default]
+    Auto,
+    Addresses,
+    NodePorts,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan<'a> {
+    snapshot: Option<&'a Snapshot>,
+    /// In the order in which they should get a contested port.
+    pub entries: Vec<Entry<'a>>,
+    /// Ports that cannot be opened at all, and why.
+    pub impossible: Vec<(&'a Service, Port, String)>,
+}
+
+#[derive(Debug)]
+pub struct Entry<'a> {
+    pub mapping: Mapping,
+    /// What is wrong, short of the port itself being unavailable.
+    pub problem: Option<Problem>,
+    service: &'a Service,
+    /// The Service port, unless this is its NodePort.
+    port: Option<Port>,
+}
+
+/// A reason, and the cause and remedy in whole sentences.
+pub type Problem = (Reason, String);
+
+struct Context<'a, 's> {
+    snapshot: &'a Snapshot,
+    endpoints: Endpoints<'a>,
+    settings: &'s Settings,
+}
+
+pub fn plan<'a>(snapshot: &'a Snapshot, settings: &Settings) -> Plan<'a> {
+    let context = Context { snapshot, endpoints: Endpoints::of(snapshot), settings };
+    let mut plan = Plan { snapshot: Some(snapshot), ..Plan::default() };
+    for service in snapshot.services.values().filter(|service| is_own(service) || !settings.class_only) {
+        for port in &service.ports {
+            if service.wants_load_balancer {
+                match port.port.number.checked_add(settings.port_offset) {
+                    Some(number) => plan.entries.extend(context.entries(service, port, number, false)),
+                    None => plan.impossible.push((service, port.port, "--port-offset takes it past 65535".into())),
+                }
+            }
+            if let Some(number) = port.node_port.filter(|_| settings.node_ports) {
+                plan.entries.extend(context.entries(service, port, number, true));
+            }
+        }
+    }
+    plan.entries.sort_by_key(|entry| (entry.standing(), entry.service.seniority()));
+    plan
+}
+
+/// Whether the edge is the Service's load balancer, and not merely in front of it.
+pub fn is_own(service: &Service) -> bool {
+    service.wants_load_balancer && service.class.as_deref() == Some(EDGE_CLASS)
+}
+
+impl<'a> Context<'a, '_> {
+    fn entries(&self, service: &'a Service, port: &ServicePort, number: u16, is_node_port: bool) -> Vec<Entry<'a>> {
+        let via = if is_node_port || is_own(service) { Via::NodePorts } else { self.settings.via };
+        let defaults = self.settings.defaults;
+        let balance = annotated(annotation::EDGE_BALANCE, &service.request.edge_balance, defaults.balance);
+        let header =
+            annotated(annotation::EDGE_PROXY_PROTOCOL, &service.request.edge_proxy_protocol, defaults.proxy_protocol);
+        let options = ProxyOptions {
+            balance: if service.affinity {
+                Balance::ClientAddress
+            } else {
+                balance.clone().unwrap_or(defaults.balance)
+            },
+            proxy_protocol: header.clone().unwrap_or_default(),
+            ..defaults
+        };
+        let entry = |&address: &IpAddr| {
+            // A backend that expects a header would believe one forged by the client, so a mistake there admits nobody.
+            let targets = header.clone().and_then(|_| self.targets(service, port, via, Family::of(address)));
+            let problem = service.request.problem.clone().or(balance.clone().err());
+            Entry {
+                problem: targets.as_ref().err().cloned().or(problem),
+                mapping: Mapping {
+                    owner: service.key.to_string(),
+                    frontend: Frontend { address, port: Port { number, ..port.port } },
+                    targets: targets.unwrap_or_default(),
+                    allowed: service.request.allowed.clone(),
+                    options,
+                },
+                service,
+                port: (!is_node_port).then_some(port.port),
+            }
+        };
+        self.settings.listen.iter().map(entry).collect()
+    }
+}
+
+impl Entry<'_> {
+    /// What the status recorded, so that a restarted edge gives each port back to its holder: it had the port (0),
+    /// nothing is known (1), or it was refused the port (2).
+    fn standing(&self) -> u8 {
+        let status = &self.service.status;
+        let recorded = status.ingress.ports.iter().find(|(port, _)| Some(*port) == self.port);
+        match recorded {
+            _ if !is_own(self.service) => 1,
+            Some((_, true)) => 0,
+            None if status.ready.is_none() => 1,
+            _ => 2,
+        }
+    }
+}
+
+fn annotated<T: FromStr<Err = String>>(name: &str, value: &Option<String>, default: T) -> Result<T, Problem> {
+    let Some(value) = value else { return Ok(default) };
+    value.parse().map_err(|why: String| {
+        let why = why.replace(&format!("{value:?}"), &quote(value));
+        (Reason::InvalidRequest, format!("Annotation {name}: {why}. Correct or remove it."))
+    })
+}
+
+impl FromStr for Via {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "addresses" => Ok(Self::Addresses),
+            "node-ports" => Ok(Self::NodePorts),
+            _ => Err(format!("{text:?} is not auto, addresses or node-ports")),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The status of the Services whose load balancer the edge is.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use moorlb_api::Reason;
+use moorlb_net::{Binding, Family, Port};
+
+use super::{Entry, Plan, is_own};
+use crate::model::{Ingress, IpMode, Key, Service};
+use crate::text;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub ingress: Ingress,
+    pub reason: Reason,
+    pub message: String,
+}
+
+/// What became of one Service's ports.
+#[derive(Default)]
+struct Outcome<'p, 'a> {
+    open: Vec<&'p Entry<'a>>,
+    closed: BTreeMap<Port, String>,
+}
+
+impl<'a> Plan<'a> {
+    /// `bindings` holds what became of each entry, in order, and `addresses` are where clients find the edge.
+    pub fn verdicts(&self, bindings: &[Binding], addresses: &[IpAddr]) -> BTreeMap<Key, Verdict> {
+        let services = self.snapshot.iter().flat_map(|snapshot| snapshot.services.values());
+        let services: Vec<_> = services.filter(|service| is_own(service) && may_publish(service, addresses)).collect();
+        let mut outcomes: BTreeMap<_, _> = services.iter().map(|service| (&service.key, Outcome::default())).collect();
+        for (entry, binding) in self.entries.iter().zip(bindings) {
+            let (Some(outcome), Some(port)) = (outcomes.get_mut(&entry.service.key), entry.port) else { continue };
+            let place = entry.mapping.frontend.socket_address();
+            match binding {
+                Binding::Open => outcome.open.push(entry),
+                Binding::HeldBy(holder) => {
+                    outcome.closed.insert(port, format!("{holder} holds {place}; change either port, or remove one"));
+                }
+                Binding::Failed(cause) => _ = outcome.closed.insert(port, format!("at {place}, {cause}")),
+            }
+        }
+        for (service, port, cause) in &self.impossible {
+            outcomes.entry(&service.key).and_modify(|outcome| _ = outcome.closed.insert(*port, cause.clone()));
+        }
+        services
+            .iter()
+            .map(|service| (service.key.clone(), outcomes[&service.key].verdict(service, addresses)))
+            .collect()
+    }
+}
+
+/// An edge on somebody's laptop must not replace the address of the cluster's real one.
+fn may_publish(service: &Service, addresses: &[IpAddr]) -> bool {
+    let only_loopback = |addresses: &[IpAddr]| addresses.iter().all(IpAddr::is_loopback);
+    !only_loopback(addresses) || only_loopback(&service.status.ingress.addresses)
+}
+
+impl Outcome<'_, '_> {
+    fn verdict(&self, service: &Service, addresses: &[IpAddr]) -> Verdict {
+        let of_its_families = |address: &IpAddr| service.families.contains(&Family::of(*address));
+        let any_fits = addresses.iter().any(of_its_families);
+        let mut addresses: Vec<_> = addresses.iter().copied().filter(|a| !any_fits || of_its_families(a)).collect();
+        addresses.sort_by_key(|address| service.families.first() != Some(&Family::of(*address)));
+
+        let working: BTreeSet<_> =
+            service.wanted_ports().into_iter().filter(|p| !self.closed.contains_key(p)).collect();
+        // An address at which another Service answers one of the ports is not announced, nor taken back once it is.
+        let is_published = !service.status.ingress.addresses.is_empty();
+        if !self.closed.is_empty() && (!is_published || working.is_empty()) {
+            addresses.clear();
+        }
+        let (reason, message) = match self.open.iter().find_map(|entry| entry.problem.clone()) {
+            _ if !self.closed.is_empty() => (Reason::PortConflict, self.conflicts()),
+            Some(problem) => problem,
+            None if addresses.is_empty() => (
+                Reason::AddressUnavailable,
+                "The edge does not know its own address. Start it with --advertise.".into(),
+            ),
+            None => (Reason::Serving, self.serving(&addresses)),
+        };
+        Verdict { ingress: Ingress::new(service, addresses, Some(IpMode::Proxy), &working), reason, message }
+    }
+
+    fn conflicts(&self) -> String {
+        let causes = self.closed.iter().map(|(port, cause)| format!("{port} ({cause})"));
+        format!("The edge cannot open {}. It keeps trying.", text::some(causes))
+    }
+
+    fn serving(&self, addresses: &[IpAddr]) -> String {
+        let places = self.open.iter().filter_map(|entry| Some((entry.port?, entry.mapping.frontend.port)));
+        let moved: BTreeSet<_> = places.filter(|(asked, given)| asked != given).collect();
+        let mut message = format!("The edge at {} proxies to the NodePorts.", text::join(addresses));
+        if !moved.is_empty() {
+            let moves = moved.iter().map(|(asked, given)| format!("{asked} is at {}", given.number));
+            message += &format!(" Because of --port-offset, {}.", text::some(moves));
+        }
+        message
+    }
+}

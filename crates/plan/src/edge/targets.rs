@@ -1,0 +1,131 @@
+//! Where the edge sends a Service port's clients.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use moorlb_api::Reason;
+use moorlb_api::names::{EXCLUDE_LABEL, annotation};
+use moorlb_api::pool::AddressPoolSpec;
+use moorlb_net::{Family, Target};
+
+use super::{Context, Problem, Via};
+use crate::eligibility::ineligible;
+use crate::endpoints::usable;
+use crate::model::{Node, Service, ServicePort};
+
+/// Under policy Local, how many usable endpoints each node has. Under Cluster every node will do.
+struct Weights<'a>(Option<BTreeMap<&'a str, u32>>);
+
+impl Context<'_, '_> {
+    /// Targets of the `preferred` family if there are any, else of the other: a proxy can cross between them.
+    pub(super) fn targets(
+        &self,
+        service: &Service,
+        port: &ServicePort,
+        via: Via,
+        preferred: Family,
+    ) -> Result<Vec<Target>, Problem> {
+        let all = self.endpoints.targets(service, port);
+        let other = if preferred == Family::V4 { Family::V6 } else { Family::V4 };
+        let mut problem = None;
+        for family in [preferred, other].into_iter().filter(|family| service.families.contains(family)) {
+            let of_family: Vec<_> = all.iter().copied().filter(|target| target.family() == family).collect();
+            let endpoints = usable(&of_family, |target| target.endpoint);
+            if endpoints.is_empty() {
+                continue;
+            }
+            let mut counts = BTreeMap::new();
+            for node in endpoints.iter().filter_map(|target| target.endpoint.node.as_deref()) {
+                *counts.entry(node).or_default() += 1;
+            }
+            match self.targets_in(family, service, port, via, &Weights(service.local_policy.then_some(counts))) {
+                Ok(targets) => return Ok(targets),
+                Err(cause) => problem = problem.or(Some(cause)),
+            }
+        }
+        Err(problem.unwrap_or_else(|| {
+            let message = format!("{} has no ready endpoint. Check spec.selector and the pods' readiness.", port.port);
+            (Reason::NoEndpoints, message)
+        }))
+    }
+
+    fn targets_in(
+        &self,
+        family: Family,
+        service: &Service,
+        port: &ServicePort,
+        via: Via,
+        weights: &Weights<'_>,
+    ) -> Result<Vec<Target>, Problem> {
+        let published = || self.published(family, service, port, weights);
+        let node_ports = || self.node_ports(family, service, port, weights);
+        match via {
+            Via::Addresses => published(),
+            Via::NodePorts => node_ports(),
+            // A published address would hold the edge's own address against the source ranges. NodePorts have none.
+            Via::Auto if service.request.allowed.is_some() => node_ports().or_else(|cause| published().or(Err(cause))),
+            Via::Auto => published().or_else(|_| node_ports()),
+        }
+    }
+
+    fn published(
+        &self,
+        family: Family,
+        service: &Service,
+        port: &ServicePort,
+        weights: &Weights<'_>,
+    ) -> Result<Vec<Target>, Problem> {
+        let ingress = &service.status.ingress;
+        // A port in error at those addresses is answered by someone else.
+        let works = !ingress.ports.contains(&(port.port, false));
+        let addresses: BTreeSet<_> = ingress.addresses.iter().filter(|a| works && Family::of(**a) == family).collect();
+        let target = |&address: &IpAddr| {
+            let has_it = |node: &&Node| node.addresses().any(|own| own == address);
+            let node = weights.0.as_ref().and_then(|_| self.snapshot.nodes.values().find(has_it));
+            let weight = node.map_or(Some(1), |node| weights.of(node))?;
+            Some(Target { address: (address, port.port.number).into(), weight })
+        };
+        or_problem(addresses.into_iter().filter_map(target).collect(), || {
+            format!("{} has no published address that leads to an endpoint. Wait for one, or change --via.", port.port)
+        })
+    }
+
+    fn node_ports(
+        &self,
+        family: Family,
+        service: &Service,
+        port: &ServicePort,
+        weights: &Weights<'_>,
+    ) -> Result<Vec<Target>, Problem> {
+        let Some(node_port) = port.node_port else {
+            let message = format!("{} has no NodePort. Set spec.allocateLoadBalancerNodePorts to true.", port.port);
+            return Err((Reason::InvalidRequest, message));
+        };
+        let no_pool = AddressPoolSpec::default();
+        let nodes = self.snapshot.nodes.values().filter(|node| ineligible(node, service, &no_pool).is_none());
+        let target = |node: &Node| {
+            let internal = node.internal.iter().copied().find(|address| Family::of(*address) == family);
+            let address = internal.filter(|_| !self.settings.external_addresses).or(node.published(family))?;
+            Some(Target { address: (address, node_port).into(), weight: weights.of(node)? })
+        };
+        or_problem(nodes.filter_map(target).collect(), || {
+            let nodes = if service.local_policy { "node with an endpoint" } else { "node" };
+            format!(
+                "No {nodes} can take {}: each is being deleted, has no {family} address, has the label \
+                 {EXCLUDE_LABEL} or does not match {}. Change that for one of them.",
+                port.port,
+                annotation::NODE_SELECTOR
+            )
+        })
+    }
+}
+
+impl Weights<'_> {
+    fn of(&self, node: &Node) -> Option<u32> {
+        self.0.as_ref().map_or(Some(1), |counts| counts.get(node.name.as_str()).copied())
+    }
+}
+
+fn or_problem(targets: Vec<Target>, message: impl FnOnce() -> String) -> Result<Vec<Target>, Problem> {
+    if targets.is_empty() { Err((Reason::NoEligibleNodes, message())) } else { Ok(targets) }
+}
