@@ -10,6 +10,7 @@ pub mod pool;
 pub mod reason;
 pub mod report;
 pub mod selector;
+pub mod steer;
 
 pub use bgp::BgpPeer;
 pub use pool::AddressPool;

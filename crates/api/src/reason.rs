@@ -30,6 +30,8 @@ pub enum Reason {
     AddressConflict,
     /// A node is checking that nobody on the LAN has its new address.
     Probing,
+    /// It asks for direct forwarding, which does not work between some of the nodes that it needs.
+    DirectUnavailable,
     /// Another controller keeps overwriting its status.
     RivalController,
 }

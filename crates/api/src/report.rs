@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::BgpReport;
 use crate::l2::L2Report;
+use crate::steer::SteerReport;
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -46,6 +47,8 @@ pub struct NodeReportStatus {
     pub l2: Option<L2Report>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bgp: Option<BgpReport>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steer: Option<SteerReport>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -163,6 +163,11 @@ impl Node {
     }
 
     pub(crate) fn start_kube_proxy(&self, mode: KubeProxy, kubeconfig: &Path) -> Option<Daemon> {
+        Some(self.spawn("kube-proxy", self.kube_proxy_command(mode, kubeconfig)?))
+    }
+
+    /// For a lab whose nodes do not all run the same kube-proxy.
+    pub fn kube_proxy_command(&self, mode: KubeProxy, kubeconfig: &Path) -> Option<std::process::Command> {
         let mode = match mode {
             KubeProxy::Iptables => "iptables",
             KubeProxy::Nftables => "nftables",
@@ -177,7 +182,7 @@ impl Node {
             "--conntrack-max-per-core=0",
             "--oom-score-adj=0",
         ]);
-        Some(self.spawn("kube-proxy", command))
+        Some(command)
     }
 
     pub(crate) fn wait_for_kube_proxy(&self, kube_proxy: &Daemon) {

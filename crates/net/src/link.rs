@@ -22,6 +22,7 @@ pub struct Link {
     /// `None` where ARP and NDP are not spoken: loopback, tunnels, `arp off`.
     pub mac: Option<Mac>,
     pub mtu: u32,
+    pub bridge: bool,
     /// Enabled, and with carrier.
     pub up: bool,
     /// Addresses with their prefix lengths, link-local ones included, in the kernel's order.
