@@ -2,7 +2,13 @@
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
+mod conntrack;
+pub mod deliver;
+pub mod host;
 pub mod links;
+pub mod listeners;
+mod netlink;
+pub mod nft;
 pub mod packet;
 pub mod peering;
 pub mod steer;

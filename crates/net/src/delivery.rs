@@ -35,6 +35,8 @@ pub struct Route {
     pub inside: Arc<[Backend]>,
     /// For every other client, sorted. Empty refuses the connection.
     pub outside: Arc<[Backend]>,
+    /// Terminating but still serving. In neither list they get no new flows, yet keep those that they have.
+    pub draining: Arc<[SocketAddr]>,
     /// Chooses the backend by the client's address instead of at random.
     pub affinity: bool,
     /// The clients that may connect, without overlaps. `None` admits all.

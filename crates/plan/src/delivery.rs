@@ -86,7 +86,8 @@ pub fn route(service: &Service, targets: &[Target<'_>], family: Family, viewpoin
         true => viewpoint.backends(targets().filter(|target| target.is_on(&viewpoint.node.name))),
         false => inside.clone(),
     };
-    Route { inside, outside, affinity: service.affinity, allowed, delegated: false }
+    let draining = targets().filter(|target| target.endpoint.draining).map(|target| target.address).collect();
+    Route { inside, outside, draining, affinity: service.affinity, allowed, delegated: false }
 }
 
 impl Viewpoint<'_> {
