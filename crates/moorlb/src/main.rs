@@ -1,3 +1,58 @@
 //! The `moorlb` command.
 
-fn main() {}
+mod agent;
+mod cli;
+mod cluster;
+mod commands;
+mod controller;
+mod logging;
+mod shutdown;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use cli::{Cli, Command};
+use shutdown::Shutdown;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::start(&cli.log);
+    dispatch(cli).unwrap_or_else(|error| {
+        anstream::eprintln!("moorlb: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
+    let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
+    match command {
+        Command::Controller(options) => {
+            done(block_on(async { controller::run(cluster.connect().await?, options, Shutdown::on_signal()?).await }))
+        }
+        Command::Agent(options) => done(block_on(async {
+            agent::Agent::start(cluster.connect().await?, options).await?.run(Shutdown::on_signal()?).await
+        })),
+        Command::Run { controller, agent } => done(block_on(async {
+            let (cluster, shutdown) = (cluster.connect().await?, Shutdown::on_signal()?);
+            let agent = agent::Agent::start(cluster.clone(), agent).await?;
+            let controller = tokio::spawn(controller::run(cluster, controller, shutdown.clone()));
+            tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
+        })),
+        Command::Status(options) => {
+            done(block_on(async { commands::status::run(&cluster.connect().await?, &options).await }))
+        }
+        Command::Explain(options) => {
+            block_on(async { commands::explain::run(&cluster.connect().await?, &options).await })
+        }
+        Command::Manifests(options) => done(commands::manifests::run(&options, &cluster.system_namespace)),
+        Command::Cleanup(options) => done(commands::cleanup::run(&options)),
+        Command::Completions { shell } => done(commands::completions(shell)),
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    // More threads would only cost memory: the kernel forwards, not this process.
+    tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?.block_on(work)
+}

@@ -1,0 +1,170 @@
+//! The agent: it makes one node's kernel match the plan, and reports what only that node knows.
+
+mod cache;
+mod forwarder;
+pub(crate) mod host;
+mod reporter;
+pub(crate) mod state_dir;
+
+pub(crate) use reporter::LEASE_DURATION;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::{Node, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use moorlb_api::report::NodeReportStatus;
+use moorlb_api::{AddressPool, NodeReport};
+use moorlb_net::Delivery;
+use moorlb_plan::delivery::{self, Viewpoint};
+use moorlb_plan::{model, text};
+use tokio::time::{MissedTickBehavior, interval};
+
+use crate::cluster::Cluster;
+use crate::cluster::watch::Watches;
+use crate::shutdown::Shutdown;
+use cache::Cache;
+use forwarder::Forwarder;
+use host::Host;
+use reporter::Reporter;
+use state_dir::StateDir;
+
+/// How often the host's listeners are read and the rules are checked.
+const TICK: Duration = Duration::from_millis(500);
+
+/// Every file that an agent may leave in its state directory.
+pub(crate) const STATE_FILES: &[&str] = &[cache::FILE];
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// This node's name, as `kubectl get nodes` shows it
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node_name: String,
+    #[command(flatten)]
+    state: state_dir::Options,
+    /// Networks of this node's pods, if the CNI does not use the Node's podCIDRs
+    #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
+    pod_networks: Vec<IpNet>,
+    /// Seconds for which the kernel goes on forwarding after the agent has gone
+    #[arg(long, default_value_t = 900, value_parser = clap::value_parser!(u32).range(3..), value_name = "SECONDS")]
+    lapse_after: u32,
+}
+
+pub(crate) struct Agent {
+    options: Options,
+    watches: Watches,
+    /// Whether the snapshot is real: listed from the API server, or read from the cache.
+    informed: bool,
+    host: Host,
+    forwarder: Forwarder,
+    reporter: Reporter,
+    cache: Cache,
+    _state_dir: StateDir,
+}
+
+impl Agent {
+    /// Fails with one line if something that an agent needs is missing. An absent API server is no failure.
+    pub(crate) async fn start(cluster: Cluster, options: Options) -> Result<Self> {
+        host::require_capabilities()?;
+        let lapse = Duration::from_secs(options.lapse_after.into());
+        let forwarder = Forwarder::open(lapse)?;
+        let state_dir = StateDir::lock(&options.state)?;
+        let cache = Cache::new(state_dir.path(), &options.node_name);
+        let cached = cache.load(lapse);
+        let informed = cached.is_some();
+        let watches = Watches::new(&cluster, cached.unwrap_or_default())
+            .with::<Service>()
+            .with::<EndpointSlice>()
+            .with::<Node>()
+            .with::<AddressPool>()
+            .with::<NodeReport>();
+        let reporter = Reporter::start(&cluster);
+        let mut agent =
+            Self { options, watches, informed, host: Host::new(), forwarder, reporter, cache, _state_dir: state_dir };
+        agent.host.observe(agent.watches.snapshot().nodes.get(&agent.options.node_name));
+        if informed {
+            agent.forwarder.adopt(agent.plan());
+        }
+        Ok(agent)
+    }
+
+    /// Leaves the kernel as it is when it returns, so that a restart drops nothing.
+    pub(crate) async fn run(mut self, mut shutdown: Shutdown) -> Result<()> {
+        let mut tick = interval(TICK);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut delivery = self.plan();
+        loop {
+            let was_synced = self.watches.is_synced();
+            let stale = tokio::select! {
+                change = self.watches.changed() => {
+                    change?;
+                    self.cache.mark_stale();
+                    true
+                }
+                _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
+                () = shutdown.requested() => break,
+            };
+            if self.watches.is_synced() && !was_synced {
+                self.first_sync()?;
+            }
+            if !self.informed {
+                continue;
+            }
+            if stale {
+                delivery = self.plan();
+            }
+            self.forwarder.apply(&delivery)?;
+            if self.watches.is_synced() {
+                self.report();
+            }
+            self.cache.save_if_due(self.watches.snapshot());
+        }
+        if self.informed {
+            self.cache.save(self.watches.snapshot());
+        }
+        tracing::info!("stopping; the kernel keeps forwarding");
+        Ok(())
+    }
+
+    fn first_sync(&mut self) -> Result<()> {
+        let (name, nodes) = (&self.options.node_name, &self.watches.snapshot().nodes);
+        if !nodes.contains_key(name) {
+            let known = if nodes.is_empty() { "it has none yet".to_owned() } else { text::some(nodes.keys()) };
+            bail!(
+                "the cluster has no Node named {name:?}: set --node-name to a name from `kubectl get nodes` ({known})"
+            );
+        }
+        self.informed = true;
+        self.host.inspect(nodes.get(name));
+        self.forwarder.distrust_adopted();
+        tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), "following the cluster");
+        Ok(())
+    }
+
+    fn plan(&self) -> Arc<Delivery> {
+        let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
+        // A node whose Node was deleted still has pods and processes that call Services.
+        let deleted = model::Node { name: name.clone(), ..model::Node::default() };
+        let node = snapshot.nodes.get(name).unwrap_or(&deleted);
+        let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: &BTreeSet::new() };
+        let mut delivery = delivery::plan(snapshot, viewpoint);
+        delivery.pod_networks.extend(&self.options.pod_networks);
+        Arc::new(delivery)
+    }
+
+    fn report(&self) {
+        let snapshot = self.watches.snapshot();
+        let Some(node) = snapshot.nodes.get(&self.options.node_name) else { return };
+        let status = NodeReportStatus {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            problem: self.forwarder.problem(),
+            ..self.host.report(snapshot)
+        };
+        self.reporter.offer(node, status, snapshot.reports.get(&node.name));
+    }
+}

@@ -1,0 +1,72 @@
+//! The command line. Each command's flags stand beside its code.
+
+use clap::{Parser, Subcommand};
+
+use crate::{agent, cluster, commands, controller, logging};
+
+const EXAMPLES: &str = "\
+Examples:
+  moorlb manifests | kubectl apply -f -      Install into the cluster
+  moorlb status                              List every LoadBalancer Service
+  moorlb explain web -n shop --probe         Say why a Service is as it is, and try it
+  sudo moorlb run --node-name $(hostname)    Serve a one-node cluster without pods";
+
+/// A load balancer for Kubernetes without a cloud.
+#[derive(Parser)]
+#[command(name = "moorlb", version, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten, next_help_heading = "Cluster")]
+    pub(crate) cluster: cluster::Options,
+    #[command(flatten, next_help_heading = "Logs")]
+    pub(crate) log: logging::Options,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List LoadBalancer Services with their addresses and state
+    #[command(after_help = "Examples:\n  moorlb status\n  moorlb status -n shop -o json")]
+    Status(commands::status::Options),
+    /// Say why a Service is as it is; exits with 1 if it is not ready
+    #[command(after_help = "Examples:\n  moorlb explain web -n shop\n  moorlb explain web --probe\n  \
+                            moorlb explain web --node worker-2 --client 203.0.113.9")]
+    Explain(commands::explain::Options),
+    /// Print the objects that install MoorLB
+    #[command(after_help = "Examples:\n  moorlb manifests | kubectl apply -f -\n  moorlb manifests --crds")]
+    Manifests(commands::manifests::Options),
+    /// Decide addresses and write Service status; one replica leads
+    #[command(after_help = "Examples:\n  moorlb controller\n  moorlb controller --default-class=false")]
+    Controller(controller::Options),
+    /// Forward and announce on one node
+    #[command(after_help = "Examples:\n  sudo moorlb agent --node-name worker-1")]
+    Agent(agent::Options),
+    /// Run the controller and an agent in one process
+    #[command(
+        after_help = "Examples:\n  sudo moorlb run --node-name $(hostname) --kubeconfig /etc/rancher/k3s/k3s.yaml"
+    )]
+    Run {
+        #[command(flatten)]
+        controller: controller::Options,
+        #[command(flatten)]
+        agent: agent::Options,
+    },
+    /// Remove everything that an agent left on this node
+    #[command(after_help = "Examples:\n  sudo moorlb cleanup")]
+    Cleanup(commands::cleanup::Options),
+    /// Print a shell completion script
+    #[command(after_help = "Examples:\n  source <(moorlb completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_flags_collide() {
+        Cli::command().debug_assert();
+    }
+}

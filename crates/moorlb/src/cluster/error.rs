@@ -1,0 +1,59 @@
+//! Failed requests, each as one line with a remedy.
+
+use std::error::Error;
+use std::time::Duration;
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ApiError {
+    #[error("cannot reach the API server ({0}): check that it runs, and the kubeconfig's server address")]
+    Unreachable(String),
+    #[error("{message}{}", remedy(*.code, .message))]
+    Refused { code: u16, message: String },
+    #[error("the cluster has no {0} CRD: install it with `moorlb manifests --crds | kubectl apply -f -`")]
+    MissingCrd(String),
+}
+
+impl ApiError {
+    pub(crate) fn is(&self, wanted: u16) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == wanted)
+    }
+
+    /// Whether only an operator can mend it.
+    pub(crate) fn is_permanent(&self) -> bool {
+        matches!(self, Self::MissingCrd(_)) || self.is(401) || self.is(403) || self.is(404)
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message.trim().to_owned() },
+            other => Self::Unreachable(cause(&other)),
+        }
+    }
+}
+
+/// Runs one request, which may not take for ever.
+pub(crate) async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+    let answer = tokio::time::timeout(TIMEOUT, call).await;
+    Ok(answer.map_err(|_| ApiError::Unreachable(format!("no answer in {} s", TIMEOUT.as_secs())))??)
+}
+
+fn remedy(code: u16, message: &str) -> &'static str {
+    match code {
+        401 => ": the API server does not accept these credentials; renew the kubeconfig",
+        403 => ": grant it; `moorlb manifests` prints MoorLB's own roles",
+        404 if message.starts_with("namespaces") => {
+            ": create it with `kubectl create namespace`, or set --system-namespace"
+        }
+        _ => "",
+    }
+}
+
+/// The first line of the innermost error, which is the one that says what happened.
+pub(super) fn cause(error: &(dyn Error + 'static)) -> String {
+    let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    innermost.to_string().lines().next().unwrap_or_default().to_owned()
+}

@@ -1,0 +1,212 @@
+//! Reading objects into a snapshot, once or continuously. Each object is trimmed as it arrives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::api::ListParams;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use moorlb_plan::Snapshot;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::{ApiError, Cluster, request};
+
+/// How long one watch request lasts.
+pub(super) const SECONDS: u32 = 60;
+/// Whole objects are large, and a page of them is the peak of an agent's memory.
+const PAGE: u32 = 250;
+
+/// A kind of object that has a table in the snapshot.
+pub(crate) trait Kind:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+    type Key: Ord + Send + 'static;
+    type Value: PartialEq + Send + 'static;
+    /// A label selector.
+    const LABELS: &str = "";
+
+    fn table(snapshot: &mut Snapshot) -> &mut BTreeMap<Self::Key, Self::Value>;
+
+    /// No value for an object that decisions do not depend on.
+    fn entry(self) -> (Self::Key, Option<Self::Value>);
+
+    fn api(cluster: &Cluster) -> Api<Self> {
+        cluster.all()
+    }
+
+    /// Whether a change calls for a new plan.
+    fn matters(old: Option<&Self::Value>, new: Option<&Self::Value>) -> bool {
+        old != new
+    }
+}
+
+/// Fills one table of a snapshot, once.
+pub(crate) async fn list<K: Kind>(cluster: &Cluster, snapshot: &mut Snapshot) -> Result<(), ApiError> {
+    let mut page = ListParams::default().labels(K::LABELS).limit(PAGE);
+    loop {
+        let objects = request(K::api(cluster).list(&page)).await.map_err(name_missing_crd::<K>)?;
+        page.continue_token = objects.metadata.continue_.filter(|token| !token.is_empty());
+        let entries = objects.items.into_iter().map(K::entry);
+        K::table(snapshot).extend(entries.filter_map(|(key, value)| Some((key, value?))));
+        if page.continue_token.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+fn name_missing_crd<K: Kind>(error: ApiError) -> ApiError {
+    if error.is(404) { ApiError::MissingCrd(K::kind(&()).into_owned()) } else { error }
+}
+
+/// A snapshot that follows the cluster. Dropping it ends the watches.
+pub(crate) struct Watches {
+    cluster: Cluster,
+    snapshot: Snapshot,
+    /// Collects the first lists, so that nobody sees one kind without the others.
+    first_lists: Option<Snapshot>,
+    unlisted: BTreeSet<String>,
+    sender: mpsc::Sender<Update>,
+    updates: mpsc::Receiver<Update>,
+    tasks: JoinSet<()>,
+}
+
+/// Returns whether the change matters.
+type Edit = Box<dyn FnOnce(&mut Snapshot) -> bool + Send>;
+
+enum Update {
+    Object(Edit),
+    List { kind: String, replace: Edit },
+    Refused(ApiError),
+}
+
+impl Watches {
+    /// `until_synced` is the snapshot until every kind has been listed.
+    pub(crate) fn new(cluster: &Cluster, until_synced: Snapshot) -> Self {
+        let (sender, updates) = mpsc::channel(1024);
+        Self {
+            cluster: cluster.clone(),
+            snapshot: until_synced,
+            first_lists: Some(Snapshot::default()),
+            unlisted: BTreeSet::new(),
+            sender,
+            updates,
+            tasks: JoinSet::new(),
+        }
+    }
+
+    pub(crate) fn with<K: Kind>(mut self) -> Self {
+        self.unlisted.insert(K::kind(&()).into_owned());
+        self.tasks.spawn(follow(K::api(&self.cluster), self.sender.clone()));
+        self
+    }
+
+    pub(crate) fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    pub(crate) fn is_synced(&self) -> bool {
+        self.first_lists.is_none()
+    }
+
+    /// Waits for a change that matters, the first being the sync itself, and takes in all that have arrived.
+    /// Fails only if a first list is refused for good. Safe to cancel.
+    pub(crate) async fn changed(&mut self) -> Result<(), ApiError> {
+        let (mut batch, mut changed) = (Vec::new(), false);
+        while !(changed && self.is_synced()) {
+            self.updates.recv_many(&mut batch, self.updates.max_capacity()).await;
+            for update in batch.drain(..) {
+                let snapshot = self.first_lists.as_mut().unwrap_or(&mut self.snapshot);
+                changed |= match update {
+                    Update::Object(edit) => edit(snapshot),
+                    Update::List { kind, replace } => replace(snapshot) | self.unlisted.remove(&kind),
+                    Update::Refused(error) => return Err(error),
+                };
+            }
+            if let Some(snapshot) = self.first_lists.take_if(|_| self.unlisted.is_empty()) {
+                self.snapshot = snapshot;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
+    let kind = K::kind(&()).into_owned();
+    let config = watcher::Config::default().labels(K::LABELS).timeout(SECONDS).page_size(PAGE);
+    let mut events = watcher::watcher(api, config).boxed();
+    let (mut listing, mut listed, mut reached, mut failures) = (BTreeMap::new(), false, true, 0);
+    let mut last_failure = tokio::time::Instant::now();
+    while let Some(event) = events.next().await {
+        let update = match event {
+            Ok(Event::Init) => {
+                listing.clear();
+                continue;
+            }
+            Ok(Event::InitApply(object)) => {
+                let (key, value) = object.entry();
+                listing.extend(value.map(|value| (key, value)));
+                continue;
+            }
+            Ok(Event::InitDone) => {
+                let table = std::mem::take(&mut listing);
+                listed = true;
+                let replace = Box::new(|snapshot: &mut Snapshot| {
+                    std::mem::replace(K::table(snapshot), table) != *K::table(snapshot)
+                });
+                Update::List { kind: kind.clone(), replace }
+            }
+            Ok(Event::Apply(object)) => edit::<K>(object.entry()),
+            Ok(Event::Delete(object)) => edit::<K>((object.entry().0, None)),
+            Err(error) => {
+                let error = name_missing_crd::<K>(api_error(error));
+                // An API server that is just starting refuses everything for a moment.
+                if !listed && reached && error.is_permanent() {
+                    Update::Refused(error)
+                } else {
+                    reached &= !matches!(error, ApiError::Unreachable(_));
+                    failures = if last_failure.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
+                    last_failure = tokio::time::Instant::now();
+                    if failures % 30 == 2 {
+                        tracing::warn!(kind, %error, "cannot watch; going on with what is known");
+                    }
+                    tokio::time::sleep(pause(failures)).await;
+                    continue;
+                }
+            }
+        };
+        if updates.send(update).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn edit<K: Kind>((key, value): (K::Key, Option<K::Value>)) -> Update {
+    Update::Object(Box::new(|snapshot| {
+        let table = K::table(snapshot);
+        let matters = K::matters(table.get(&key), value.as_ref());
+        match value {
+            Some(value) => table.insert(key, value),
+            None => table.remove(&key),
+        };
+        matters
+    }))
+}
+
+fn api_error(error: watcher::Error) -> ApiError {
+    match error {
+        watcher::Error::InitialListFailed(error)
+        | watcher::Error::WatchStartFailed(error)
+        | watcher::Error::WatchFailed(error) => error.into(),
+        watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
+        other => ApiError::Unreachable(other.to_string()),
+    }
+}
+
+/// Grows to between 1.6 and 3.2 s. The spread keeps hundreds of agents from returning in step.
+fn pause(failures: u32) -> Duration {
+    Duration::from_millis(50 << failures.min(5)).mul_f64(1.0 + rand::random::<f64>())
+}

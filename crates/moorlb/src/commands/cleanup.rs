@@ -1,0 +1,25 @@
+//! `moorlb cleanup`: removes everything that an agent left on this node. It needs no cluster.
+
+use anyhow::Result;
+use clap::Args;
+use moorlb_kernel::deliver;
+
+use super::output;
+use crate::agent::state_dir::{self, StateDir};
+use crate::agent::{STATE_FILES, host};
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    state: state_dir::Options,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    host::require_capabilities()?;
+    // A running agent would put everything back.
+    let state_dir = StateDir::lock(&options.state)?;
+    deliver::remove()?;
+    state_dir.remove(STATE_FILES)?;
+    output::print("Nothing of MoorLB is left on this node.\n")
+}

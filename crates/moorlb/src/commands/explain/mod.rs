@@ -1,0 +1,93 @@
+//! `moorlb explain`: one Service, through the same plans that the controller and the agents act on.
+
+mod facts;
+mod paths;
+mod probe;
+mod problems;
+mod render;
+mod summary;
+
+use std::net::IpAddr;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use moorlb_net::Port;
+use moorlb_plan::assign::NodeVerdict;
+use moorlb_plan::text;
+use serde::Serialize;
+
+use super::output::Output;
+use crate::cluster::Cluster;
+use facts::Facts;
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// The Service, as NAME or NAMESPACE/NAME
+    name: String,
+    /// Its namespace [default: the kubeconfig's]
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Show only the paths of packets that enter at this node
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Check this client against the Service's source ranges
+    #[arg(long, value_name = "ADDRESS")]
+    client: Option<IpAddr>,
+    /// Connect from here to each address and endpoint, and say where it fails
+    #[arg(long)]
+    probe: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Explanation {
+    namespace: String,
+    name: String,
+    ready: bool,
+    reason: String,
+    message: String,
+    pool: Option<String>,
+    addresses: Vec<IpAddr>,
+    ports: Vec<Port>,
+    why_these_addresses: Option<String>,
+    nodes: Vec<NodeVerdict>,
+    paths: Vec<paths::Path>,
+    node_ports: Option<String>,
+    problems: Vec<problems::Problem>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probe: Option<probe::Probe>,
+}
+
+pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode> {
+    let name = ["svc/", "service/"].iter().find_map(|kind| options.name.strip_prefix(kind)).unwrap_or(&options.name);
+    let namespace = options.namespace.as_deref().unwrap_or(cluster.client.default_namespace());
+    let (namespace, name) = name.split_once('/').unwrap_or((namespace, name));
+    let facts = Facts::gather(cluster, namespace, name).await?;
+    if let Some(node) = options.node.as_ref().filter(|node| !facts.snapshot.nodes.contains_key(*node)) {
+        bail!("the cluster has no Node named {node:?}: give --node one of {}", text::some(facts.snapshot.nodes.keys()));
+    }
+    let (ready, reason, message) = summary::state(&facts);
+    let explanation = Explanation {
+        namespace: namespace.to_owned(),
+        name: name.to_owned(),
+        ready,
+        reason,
+        message,
+        pool: facts.service.assignment().map(|assignment| assignment.pool.clone()),
+        addresses: facts.service.status.ingress.addresses.clone(),
+        ports: facts.service.ports.iter().map(|port| port.port).collect(),
+        why_these_addresses: summary::why_these_addresses(&facts),
+        nodes: facts.decision.as_ref().map(|decision| decision.nodes.clone()).unwrap_or_default(),
+        paths: paths::find(&facts, options.node.as_deref()),
+        node_ports: summary::node_ports(&facts.service),
+        problems: problems::find(&facts, options.client),
+        probe: if options.probe { Some(probe::run(&facts).await) } else { None },
+    };
+    options.output.show(&explanation, render::as_text)?;
+    let works = explanation.ready && explanation.probe.is_none_or(|probe| probe.passed);
+    Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,106 @@
+//! An explanation as text for a terminal.
+
+use std::collections::BTreeMap;
+
+use moorlb_plan::assign::NodeVerdict;
+use moorlb_plan::text;
+
+use super::Explanation;
+use super::paths::{Path, Reach, Source};
+use super::probe::{Attempt, Probe};
+use crate::commands::output::{heading, paragraph, table, verdict};
+
+pub(super) fn as_text(explanation: &Explanation) -> String {
+    let Explanation { namespace, name, ready, reason, addresses, .. } = explanation;
+    let state = verdict(*ready, format!("{} ({reason})", if *ready { "ready" } else { "not ready" }));
+    let mut out = format!("{} is {state}\n", heading(&format!("Service {namespace}/{name}")));
+    out += &paragraph("  ", &explanation.message);
+    let mut section = |title: &str, body: String| {
+        if !body.is_empty() {
+            out += &format!("\n{}\n{body}", heading(title));
+        }
+    };
+    let prose = |text: &Option<String>| text.as_ref().map(|text| paragraph("  ", text)).unwrap_or_default();
+
+    let problems = explanation.problems.iter().map(|p| paragraph("  - ", &p.message) + &format!("    {}\n", p.remedy));
+    section("What can stop connections", problems.collect());
+    if !addresses.is_empty() {
+        let list = paragraph("  ", &format!("{} on {}", text::join(addresses), text::join(&explanation.ports)));
+        section("Addresses", list + &prose(&explanation.why_these_addresses));
+    }
+    section("Nodes", nodes(&explanation.nodes));
+    section("Where a packet from outside goes", paths(&explanation.paths));
+    section("NodePort", prose(&explanation.node_ports));
+    section("Probe from this machine", explanation.probe.as_ref().map(probe).unwrap_or_default());
+    out
+}
+
+fn nodes(verdicts: &[NodeVerdict]) -> String {
+    let mut by_cause: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for NodeVerdict { node, why_not } in verdicts {
+        by_cause.entry(why_not).or_default().push(node);
+    }
+    let group = |(why_not, nodes): (&Option<String>, Vec<_>)| match why_not {
+        None => paragraph("  answering:     ", &text::join(nodes)),
+        Some(cause) => paragraph("  not answering: ", &text::join(nodes)) + &format!("    {cause}\n"),
+    };
+    by_cause.into_iter().map(group).collect()
+}
+
+fn paths(paths: &[Path]) -> String {
+    let mut rows = Vec::new();
+    for path in paths {
+        let entry = || vec![path.entry_node.clone(), path.port.to_string()];
+        let mut by_way: BTreeMap<_, Vec<&Reach>> = BTreeMap::new();
+        for reach in &path.endpoints {
+            by_way.entry((reach.hops, reach.source)).or_default().push(reach);
+        }
+        if by_way.is_empty() {
+            rows.push((
+                [entry(), vec!["none: refused".to_owned(), "-".to_owned(), "-".to_owned()]].concat(),
+                path.family,
+            ));
+        }
+        for ((hops, source), reaches) in by_way {
+            let source = match source {
+                Source::Client => "the client's address".to_owned(),
+                Source::EntryNode => format!("an address of {}", path.entry_node),
+            };
+            let pods = text::some(reaches.into_iter().map(endpoint));
+            rows.push(([entry(), vec![pods, hops.to_string(), source]].concat(), path.family));
+        }
+    }
+    // Both families usually go the same way, and then share a row.
+    let mut merged: Vec<(Vec<String>, Vec<_>)> = Vec::new();
+    for (cells, family) in rows {
+        match merged.iter_mut().find(|(known, _)| *known == cells) {
+            Some((_, families)) => families.push(family),
+            None => merged.push((cells, vec![family])),
+        }
+    }
+    if merged.is_empty() {
+        return String::new();
+    }
+    let rows = merged.into_iter().map(|(mut cells, families)| {
+        cells.insert(2, text::join(families));
+        cells
+    });
+    table("  ", &["ENTERS AT", "PORT", "FAMILY", "REACHES", "EXTRA HOPS", "THE POD SEES"], rows)
+}
+
+fn endpoint(reach: &Reach) -> String {
+    let name = reach.pod.clone().unwrap_or_else(|| reach.address.to_string());
+    match reach.node.as_ref().filter(|_| reach.hops > 0) {
+        Some(node) => format!("{name} on {node}"),
+        None => name,
+    }
+}
+
+fn probe(probe: &Probe) -> String {
+    let row = |kind: &str, Attempt { target, protocol, outcome, .. }: &Attempt| {
+        vec![kind.to_owned(), format!("{target}/{protocol}"), verdict(!outcome.is_failure(), outcome.as_str())]
+    };
+    let addresses = probe.addresses.iter().map(|attempt| row("address", attempt));
+    let rows = addresses.chain(probe.endpoints.iter().map(|attempt| row("endpoint", attempt)));
+    table("  ", &["KIND", "TARGET", "RESULT"], rows) + &paragraph("  ", &probe.conclusion)
+}

@@ -1,0 +1,16 @@
+//! The commands for operators.
+
+pub(crate) mod cleanup;
+pub(crate) mod explain;
+pub(crate) mod manifests;
+mod output;
+pub(crate) mod status;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+pub(crate) fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::cli::Cli::command(), "moorlb", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
+}

@@ -1,0 +1,79 @@
+//! Printing for people and for programs. Colour reaches only a terminal.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+const WIDTH: usize = 100;
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Output {
+    /// Text for people, or JSON for programs
+    #[arg(short, long, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Output {
+    pub(super) fn show<T: Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) -> Result<()> {
+        match self.output {
+            Format::Text => print(&as_text(value)),
+            Format::Json => print(&(serde_json::to_string_pretty(value)? + "\n")),
+        }
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub(super) fn print(text: &str) -> Result<()> {
+    match anstream::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn heading(text: &str) -> String {
+    paint(Style::new().bold(), text)
+}
+
+/// Green or red.
+pub(super) fn verdict(good: bool, text: impl Display) -> String {
+    paint(if good { AnsiColor::Green } else { AnsiColor::Red }.on_default(), text)
+}
+
+fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+/// Aligned columns without borders, as kubectl prints them. Only the last column may have colour.
+pub(super) fn table(indent: &str, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.lines().map(|line| format!("{indent}{}\n", line.trim_end())).collect()
+}
+
+/// Wraps a paragraph between words. Its first line begins with `lead`, and the others are indented as far.
+pub(super) fn paragraph(lead: &str, text: &str) -> String {
+    let mut lines = vec![lead.to_owned()];
+    for word in text.split_whitespace() {
+        match lines.last_mut() {
+            Some(line) if line.len() == lead.len() => line.push_str(word),
+            Some(line) if line.len() + word.len() < WIDTH => *line += &format!(" {word}"),
+            _ => lines.push(format!("{:1$}{word}", "", lead.len())),
+        }
+    }
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,122 @@
+//! `moorlb status`: one table of LoadBalancer Services, as their status stands.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use clap::Args;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use moorlb_net::Port;
+use moorlb_plan::endpoints::Endpoints;
+use moorlb_plan::model::Service;
+use moorlb_plan::{Snapshot, text};
+use serde::Serialize;
+
+use super::output::{self, Output};
+use crate::cluster::{Cluster, watch};
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// Only this namespace [default: all]
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Every namespace, as without it; for those whose fingers know kubectl
+    #[arg(short = 'A', long, hide = true, conflicts_with = "namespace")]
+    all_namespaces: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Status {
+    services: Vec<Row>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    namespace: String,
+    name: String,
+    pool: Option<String>,
+    addresses: Vec<IpAddr>,
+    ports: Vec<Port>,
+    ready_endpoints: usize,
+    endpoints: usize,
+    ready: bool,
+    reason: String,
+    message: String,
+}
+
+pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
+    let mut snapshot = Snapshot::default();
+    watch::list::<core::Service>(cluster, &mut snapshot).await?;
+    watch::list::<EndpointSlice>(cluster, &mut snapshot).await?;
+    let endpoints = Endpoints::of(&snapshot);
+    let in_scope = |service: &&Service| {
+        service.wants_load_balancer && options.namespace.as_ref().is_none_or(|name| name == service.key.namespace())
+    };
+    let services = snapshot.services.values().filter(in_scope).map(|service| row(service, &endpoints)).collect();
+    options.output.show(&Status { services }, as_text)
+}
+
+/// The reason and message of a Service that carries no condition of MoorLB's.
+pub(super) fn unserved(service: &Service) -> (String, String) {
+    match &service.class {
+        Some(class) if !class.starts_with("moorlb.io/") => (
+            "OtherClass".to_owned(),
+            format!("Its loadBalancerClass is {class}, so it is another load balancer's. Recreate it without one."),
+        ),
+        _ => (
+            "NotServed".to_owned(),
+            "No MoorLB controller or edge has written its status. Check that one runs and serves its class.".to_owned(),
+        ),
+    }
+}
+
+fn row(service: &Service, endpoints: &Endpoints<'_>) -> Row {
+    let ready = service.status.ready.as_ref();
+    let (reason, message) =
+        ready.map_or_else(|| unserved(service), |ready| (ready.reason.clone(), ready.message.clone()));
+    // A dual-stack pod is an endpoint in each family.
+    let count = |only_ready: bool| {
+        let of_family =
+            |v4| endpoints.all(service).filter(|e| e.address.is_ipv4() == v4 && (e.ready || !only_ready)).count();
+        of_family(true).max(of_family(false))
+    };
+    Row {
+        namespace: service.key.namespace().to_owned(),
+        name: service.key.name().to_owned(),
+        pool: service.assignment().map(|assignment| assignment.pool.clone()),
+        addresses: service.status.ingress.addresses.clone(),
+        ports: service.ports.iter().map(|port| port.port).collect(),
+        ready_endpoints: count(true),
+        endpoints: count(false),
+        ready: ready.is_some_and(|ready| ready.status),
+        reason,
+        message,
+    }
+}
+
+fn as_text(status: &Status) -> String {
+    if status.services.is_empty() {
+        return "No Service has type LoadBalancer.\n".to_owned();
+    }
+    let cells = |row: &Row| {
+        vec![
+            row.namespace.clone(),
+            row.name.clone(),
+            row.pool.clone().unwrap_or("-".to_owned()),
+            if row.addresses.is_empty() { "<pending>".to_owned() } else { text::some(&row.addresses) },
+            text::some(&row.ports),
+            format!("{}/{}", row.ready_endpoints, row.endpoints),
+            output::verdict(row.ready, &row.reason),
+        ]
+    };
+    let header = ["NAMESPACE", "NAME", "POOL", "ADDRESSES", "PORTS", "ENDPOINTS", "STATE"];
+    let mut text = output::table("", &header, status.services.iter().map(cells));
+    if let Some(row) = status.services.iter().find(|row| !row.ready) {
+        text += &format!("\nFor the cause and the remedy: moorlb explain {} -n {}\n", row.name, row.namespace);
+    }
+    text
+}

@@ -1,0 +1,49 @@
+//! Deletes the Lease of an agent that has stopped renewing it. To every reader, an agent is alive while its Lease
+//! exists; only the leader needs a clock.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Api;
+use kube::api::{DeleteParams, Preconditions};
+use moorlb_api::names::AGENT_LEASE_PREFIX;
+use moorlb_plan::Snapshot;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use crate::agent::LEASE_DURATION;
+use crate::cluster::{Cluster, request};
+
+pub(super) struct Liveness {
+    leases: Api<Lease>,
+    /// Each Lease's resource version, and when this term first saw it. An API outage ends the term, so it is never
+    /// held against the agents.
+    seen: HashMap<String, (String, Instant)>,
+    deletions: JoinSet<()>,
+}
+
+impl Liveness {
+    pub(super) fn new(cluster: &Cluster) -> Self {
+        Self { leases: cluster.own(), seen: HashMap::new(), deletions: JoinSet::new() }
+    }
+
+    pub(super) fn expire(&mut self, snapshot: &Snapshot) {
+        while self.deletions.try_join_next().is_some() {}
+        self.seen.retain(|node, (version, _)| snapshot.agents.get(node) == Some(version));
+        for (node, version) in &snapshot.agents {
+            let (_, since) = self.seen.entry(node.clone()).or_insert_with(|| (version.clone(), Instant::now()));
+            if since.elapsed() < LEASE_DURATION {
+                continue;
+            }
+            *since = Instant::now();
+            let unrenewed = Preconditions { resource_version: Some(version.clone()), uid: None };
+            let (leases, node, options) =
+                (self.leases.clone(), node.clone(), DeleteParams::default().preconditions(unrenewed));
+            self.deletions.spawn(async move {
+                if request(leases.delete(&format!("{AGENT_LEASE_PREFIX}{node}"), &options)).await.is_ok() {
+                    tracing::warn!(node, "the agent has stopped, so its node is no longer listed");
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Writes the plan to the Services' status, several at a time, and remembers writes that the watch has not shown yet.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use k8s_openapi::api::core::v1::Event;
+use kube::Client;
+use moorlb_api::{Reason, names};
+use moorlb_plan::assign::Decision;
+use moorlb_plan::model::{Assignment, Ingress, Service};
+use moorlb_plan::{Key, Snapshot, text};
+use tokio::time::Instant;
+
+use super::rivals::Rivals;
+use crate::cluster::ApiError;
+use crate::cluster::events::{self, Events};
+use crate::cluster::status::{StatusPatch, Wanted};
+
+const CONCURRENT_WRITES: usize = 16;
+const RETRY: Duration = Duration::from_secs(2);
+
+pub(super) struct ServiceWriter {
+    client: Client,
+    events: Events,
+    rivals: Rivals,
+    queue: VecDeque<Write>,
+    in_flight: FuturesUnordered<BoxFuture<'static, (Sent, Result<String, ApiError>)>>,
+    pending: HashMap<Key, Pending>,
+}
+
+struct Write {
+    patch: StatusPatch,
+    assignment: Assignment,
+    sent: Sent,
+}
+
+/// What is left to do once a write has been answered.
+struct Sent {
+    key: Key,
+    uid: String,
+    version: String,
+    ingress: Option<Ingress>,
+    event: Option<Box<Event>>,
+}
+
+/// A write that may still take effect, because the snapshot has the version that it was made for.
+struct Pending {
+    version: String,
+    assignment: Assignment,
+    /// Set once the write has failed.
+    retry: Option<Instant>,
+}
+
+impl ServiceWriter {
+    pub(super) fn new(client: Client, events: Events) -> Self {
+        let (queue, in_flight, pending) = Default::default();
+        Self { client, events, rivals: Rivals::default(), queue, in_flight, pending }
+    }
+
+    /// The records that the next plan must allow for, besides those in the snapshot.
+    pub(super) fn unconfirmed(&mut self, snapshot: &Snapshot) -> BTreeMap<Key, Assignment> {
+        self.pending
+            .retain(|key, write| snapshot.services.get(key).is_some_and(|s| s.resource_version == write.version));
+        self.pending.iter().map(|(key, write)| (key.clone(), write.assignment.clone())).collect()
+    }
+
+    /// Whether a pause is running, after which the same snapshot calls for new writes.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.rivals.is_active() || self.pending.values().any(|write| write.retry.is_some())
+    }
+
+    /// Replaces the writes that have not been sent yet.
+    pub(super) fn want(&mut self, snapshot: &Snapshot, mut decisions: BTreeMap<Key, Decision>, now: i64) {
+        self.queue.clear();
+        self.rivals.forget_departed(snapshot);
+        for service in snapshot.services.values() {
+            if self.pending.get(&service.key).is_some_and(|write| write.retry.is_none_or(|at| at > Instant::now())) {
+                continue;
+            }
+            let write = match decisions.remove(&service.key) {
+                Some(decision) => self.serve(service, decision, now),
+                None => release(service, now),
+            };
+            match write {
+                // Services that carry traffic go before a backlog of new ones.
+                Some(write) if !service.status.ingress.addresses.is_empty() => self.queue.push_front(write),
+                Some(write) => self.queue.push_back(write),
+                None => {}
+            }
+        }
+    }
+
+    /// Sends what is queued and waits for one answer. Safe to cancel.
+    pub(super) async fn progress(&mut self) {
+        while self.in_flight.len() < CONCURRENT_WRITES
+            && let Some(Write { patch, assignment, sent }) = self.queue.pop_front()
+        {
+            self.pending.insert(sent.key.clone(), Pending { version: sent.version.clone(), assignment, retry: None });
+            self.in_flight.push(patch.send(self.client.clone()).map(|answer| (sent, answer)).boxed());
+        }
+        let Some((sent, answer)) = self.in_flight.next().await else { return std::future::pending().await };
+        match answer {
+            Ok(version) if version != sent.version => self.written(sent),
+            answer => {
+                if let Some(error) = answer.err().filter(|error| !error.is(404) && !error.is(409)) {
+                    tracing::warn!(service = %sent.key, %error, "cannot write the status; trying again");
+                }
+                if let Some(write) = self.pending.get_mut(&sent.key).filter(|write| write.version == sent.version) {
+                    write.retry = Some(Instant::now() + RETRY);
+                }
+            }
+        }
+    }
+
+    fn written(&mut self, sent: Sent) {
+        if let Some(ingress) = &sent.ingress {
+            self.rivals.wrote(&sent.key, &sent.uid, ingress, Instant::now());
+        }
+        if let Some(event) = sent.event {
+            tracing::info!(service = %sent.key, reason = event.reason, "{}", event.message.as_deref().unwrap_or_default());
+            self.events.publish(event);
+        }
+    }
+
+    fn serve(&mut self, service: &Service, mut decision: Decision, now: i64) -> Option<Write> {
+        let mut ingress = Some(&decision.ingress);
+        if let Some(rivalry) = self.rivals.review(service, &decision.ingress, Instant::now()) {
+            (decision.reason, decision.message) = (Reason::RivalController, rivalry.message);
+            ingress = ingress.filter(|_| !rivalry.pause);
+        }
+        let ready = Some((decision.reason, decision.message.as_str()));
+        let patch = StatusPatch::new(service, Wanted { ingress, ready, assignment: Some(&decision.assignment) }, now)?;
+        let sent = Sent { ingress: ingress.cloned(), event: event(service, &decision), ..Sent::to(service) };
+        Some(Write { patch, assignment: decision.assignment, sent })
+    }
+}
+
+impl Sent {
+    fn to(service: &Service) -> Self {
+        let (key, uid, version) = (service.key.clone(), service.uid.clone(), service.resource_version.clone());
+        Self { key, uid, version, ingress: None, event: None }
+    }
+}
+
+/// Takes MoorLB's marks off a Service that it no longer serves. One that never had any gets no write.
+fn release(service: &Service, now: i64) -> Option<Write> {
+    let status = &service.status;
+    let is_the_edges = service.wants_load_balancer && service.class.as_deref() == Some(names::EDGE_CLASS);
+    if status.assignment.is_none() && (is_the_edges || status.ready.is_none()) {
+        return None;
+    }
+    let empty = Ingress::default();
+    let ingress = (status.other_writer.is_none() && !is_the_edges).then_some(&empty);
+    let patch = StatusPatch::new(service, Wanted { ingress, ..Wanted::default() }, now)?;
+    let event = events::about(service, true, "Released", "MoorLB no longer serves this Service.");
+    Some(Write { patch, assignment: Assignment::default(), sent: Sent { event: Some(event), ..Sent::to(service) } })
+}
+
+/// An Event for a new reason or new addresses; not for every rewording.
+fn event(service: &Service, decision: &Decision) -> Option<Box<Event>> {
+    let (old, new) = (&service.status.ingress.addresses, &decision.ingress.addresses);
+    let reason = decision.reason.to_string();
+    let mut message = decision.message.clone();
+    if old != new && decision.reason != Reason::RivalController {
+        let list = |addresses: &Vec<_>| if addresses.is_empty() { "none".to_owned() } else { text::some(addresses) };
+        message = format!("Addresses: {} (before: {}). {message}", list(new), list(old));
+    } else if service.status.ready.as_ref().is_some_and(|ready| ready.reason == reason) {
+        return None;
+    }
+    (decision.reason != Reason::Probing).then(|| events::about(service, decision.reason.is_ready(), &reason, &message))
+}

@@ -1,0 +1,71 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: moorlb-controller, namespace: moorlb-system}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: moorlb-agent, namespace: moorlb-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: moorlb-controller}
+rules:
+  # Pods are read for their hostPorts.
+  - {apiGroups: [""], resources: [services, nodes, namespaces, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [moorlb.io], resources: [addresspools, bgppeers, nodereports], verbs: [list, watch]}
+  - {apiGroups: [moorlb.io], resources: [addresspools/status, bgppeers/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: moorlb-controller, namespace: moorlb-system}
+rules:
+  # It deletes the Lease of an agent that has stopped renewing it.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, list, watch, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [moorlb-controller], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [moorlb-key], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: moorlb-agent}
+rules:
+  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [moorlb.io], resources: [addresspools, bgppeers], verbs: [list, watch]}
+  - {apiGroups: [moorlb.io], resources: [nodereports], verbs: [list, watch, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: moorlb-agent, namespace: moorlb-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+  # The heartbeat key and BGP passwords.
+  - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: moorlb-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorlb-controller}
+subjects: [{kind: ServiceAccount, name: moorlb-controller, namespace: moorlb-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: moorlb-controller, namespace: moorlb-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorlb-controller}
+subjects: [{kind: ServiceAccount, name: moorlb-controller, namespace: moorlb-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: moorlb-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorlb-agent}
+subjects: [{kind: ServiceAccount, name: moorlb-agent, namespace: moorlb-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: moorlb-agent, namespace: moorlb-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorlb-agent}
+subjects: [{kind: ServiceAccount, name: moorlb-agent, namespace: moorlb-system}]
