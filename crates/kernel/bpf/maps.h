@@ -24,6 +24,7 @@ enum {
 struct settings {
     u64 seed;    // keeps outsiders from aiming at one row of the flow memory
     s64 renewed; // when the agent was last alive, in ticks
+    s64 lapse;   // for how many more the program goes on
 };
 
 struct address {

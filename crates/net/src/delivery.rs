@@ -35,7 +35,9 @@ pub struct Route {
     pub inside: Arc<[Backend]>,
     /// For every other client, sorted. Empty refuses the connection.
     pub outside: Arc<[Backend]>,
-    /// Terminating but still serving. In neither list they get no new flows, yet keep those that they have.
+    /// For packets that the steer stage keeps for a pod on this node, sorted. Empty leaves them to `outside`.
+    pub local: Arc<[Backend]>,
+    /// Terminating but still serving. In no list they get no new flows, yet keep those that they have.
     pub draining: Arc<[SocketAddr]>,
     /// Chooses the backend by the client's address instead of at random.
     pub affinity: bool,
@@ -61,6 +63,11 @@ impl Frontend {
 impl Route {
     /// The most backends that one list may have.
     pub const MAX_BACKENDS: usize = 1024;
+
+    /// The backends of all three lists, some more than once.
+    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+        self.inside.iter().chain(self.outside.iter()).chain(self.local.iter())
+    }
 
     pub fn admits(&self, client: IpAddr) -> bool {
         self.allowed.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use moorlb_net::{Backend, Delivery, Family, Frontend, Listener, Route, stable_hash};
+use moorlb_net::{Backend, Delivery, Entrance, Family, Frontend, Listener, Route, stable_hash};
 
 use crate::endpoints::{Endpoints, Target, usable};
 use crate::model::{Node, Service, ServicePort, Snapshot};
@@ -19,8 +19,26 @@ pub struct Viewpoint<'a> {
     pub silent: &'a BTreeSet<String>,
 }
 
+/// One frontend, and what it leads to.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a, 't> {
+    pub(crate) service: &'a Service,
+    pub(crate) targets: &'t [Target<'a>],
+    pub(crate) frontend: Frontend,
+    pub(crate) entrance: Entrance,
+}
+
 /// Every node forwards every address, other nodes' too, so that its own pods and processes can reach them all.
 pub fn plan(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Delivery {
+    plan_with(snapshot, viewpoint, |_, _| {})
+}
+
+/// Lets the steer stage's plan adjust each route.
+pub(crate) fn plan_with<'a>(
+    snapshot: &'a Snapshot,
+    viewpoint: Viewpoint<'_>,
+    mut adjust: impl FnMut(Site<'a, '_>, &mut Route),
+) -> Delivery {
     let endpoints = Endpoints::of(snapshot);
     let node_addresses: HashSet<_> = snapshot.nodes.values().flat_map(Node::addresses).collect();
     let own = |family| viewpoint.node.internal.iter().copied().find(|address| Family::of(*address) == family);
@@ -45,20 +63,27 @@ pub fn plan(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Delivery {
             let targets = endpoints.targets(service, port);
             for family in &service.families {
                 let route = route(service, &targets, *family, viewpoint);
-                let frontend = |address| Frontend { address, port: port.port };
+                let mut add = |address, entrance| {
+                    let frontend = Frontend { address, port: port.port };
+                    // Nodes behind one NAT share an ExternalIP. Here it means this node.
+                    if entrance == Entrance::ThisNode || !delivery.routes.contains_key(&frontend) {
+                        let mut route = route.clone();
+                        adjust(Site { service, targets: &targets, frontend, entrance }, &mut route);
+                        delivery.routes.insert(frontend, route);
+                    }
+                };
                 let of_family = |address: &IpAddr| Family::of(*address) == *family;
                 for address in
                     floating.iter().copied().filter(of_family).filter(|_| assignment.ports.contains(&port.port))
                 {
-                    delivery.routes.entry(frontend(address)).or_insert_with(|| route.clone());
+                    add(address, Entrance::Floating);
                 }
                 for node in &nodes {
                     for address in node.addresses().filter(of_family) {
                         if node.name != viewpoint.node.name {
-                            delivery.routes.entry(frontend(address)).or_insert_with(|| route.clone());
+                            add(address, Entrance::OtherNode);
                         } else if !viewpoint.listens(address, port) {
-                            // Nodes behind one NAT share an ExternalIP. Here it means this node.
-                            delivery.routes.insert(frontend(address), route.clone());
+                            add(address, Entrance::ThisNode);
                         }
                     }
                 }
@@ -87,7 +112,7 @@ pub fn route(service: &Service, targets: &[Target<'_>], family: Family, viewpoin
         false => inside.clone(),
     };
     let draining = targets().filter(|target| target.endpoint.draining).map(|target| target.address).collect();
-    Route { inside, outside, draining, affinity: service.affinity, allowed, delegated: false }
+    Route { inside, outside, draining, affinity: service.affinity, allowed, ..Route::default() }
 }
 
 impl Viewpoint<'_> {
@@ -96,7 +121,7 @@ impl Viewpoint<'_> {
     }
 
     /// Beyond the limit each node keeps its own pods and a share of the others, so that all get traffic.
-    fn backends<'t>(&self, targets: impl Iterator<Item = Target<'t>>) -> Arc<[Backend]> {
+    pub(crate) fn backends<'t>(&self, targets: impl Iterator<Item = Target<'t>>) -> Arc<[Backend]> {
         let name = &self.node.name;
         let targets = usable(&targets.collect::<Vec<_>>(), |target| target.endpoint);
         let mut backends: Vec<_> =

@@ -15,6 +15,7 @@ pub mod model;
 pub mod pools;
 pub mod ranges;
 pub mod settings;
+pub mod steer;
 pub mod text;
 
 pub use model::{Key, Snapshot};

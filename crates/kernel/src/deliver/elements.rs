@@ -35,7 +35,7 @@ impl Elements {
                 elements.route(frontend, route);
             }
         }
-        let backends = delivery.routes.values().flat_map(|route| route.inside.iter().chain(route.outside.iter()));
+        let backends = delivery.routes.values().flat_map(Route::backends);
         for address in backends.filter(|b| b.local).map(|backend| backend.address.ip()).collect::<BTreeSet<_>>() {
             elements.insert(address, "local", address.to_string(), None);
             elements.insert(address, "hairpin", format!("{address} . {address}"), None);
@@ -81,6 +81,10 @@ impl Elements {
         };
         self.insert(address, Side::Inside.name(), key.clone(), Some(format!("goto {inside}")));
         self.insert(address, Side::Outside.name(), key.clone(), Some(format!("goto {outside}")));
+        if !route.local.is_empty() {
+            let local = self.slots(address, &key, Side::Steered, &route.local, route.affinity);
+            self.insert(address, Side::Steered.name(), key.clone(), Some(format!("goto {local}")));
+        }
         self.insert(address, "frontends", key, None);
     }
 

@@ -33,8 +33,7 @@ fn is_stale(flow: &Flow, was_ours: bool, route: Option<&Route>) -> bool {
     match route {
         Some(route) if !route.admits(flow.client) => true,
         Some(route) if !route.delegated => {
-            let mut backends = route.inside.iter().chain(route.outside.iter());
-            !backends.any(|backend| backend.address == flow.backend) && !route.draining.contains(&flow.backend)
+            !route.backends().any(|backend| backend.address == flow.backend) && !route.draining.contains(&flow.backend)
         }
         _ => was_ours && flow.is_translated(),
     }

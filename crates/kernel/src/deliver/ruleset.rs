@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use moorlb_net::{Family, Route};
+use moorlb_net::{Family, LOCAL_PRIORITY, Route};
 
 use crate::nft::TABLE;
 
@@ -14,11 +14,12 @@ const BUCKET_SEED: u32 = 0x6d6f_6f72;
 /// Each draw hits with a chance above one half, so fewer than 1 in 64 connections get the uneven last resort.
 const DRAWS: usize = 6;
 
-/// One of a route's two lists of backends. Each has its own slots in the `backends` map.
+/// One of a route's three lists of backends. Each has its own slots in the `backends` map.
 #[derive(Clone, Copy)]
 pub(super) enum Side {
     Inside,
     Outside,
+    Steered,
 }
 
 impl Side {
@@ -26,6 +27,7 @@ impl Side {
         match self {
             Self::Inside => "inside",
             Self::Outside => "outside",
+            Self::Steered => "steered",
         }
     }
 
@@ -55,7 +57,8 @@ pub(super) fn delete(family: Family) -> String {
 pub(super) fn create(family: Family) -> String {
     let (address_type, icmp) = if family == Family::V4 { ("ipv4_addr", "icmp") } else { ("ipv6_addr", "icmpv6") };
     include_str!("ruleset.nft")
-        .replace("$pickers", &[Side::Inside, Side::Outside].map(pickers).concat())
+        .replace("$pickers", &[Side::Inside, Side::Outside, Side::Steered].map(pickers).concat())
+        .replace("$steered", &format!("{:x}:{:x}", LOCAL_PRIORITY >> 16, LOCAL_PRIORITY & 0xffff))
         .replace("$frontend", "$ip daddr . meta l4proto . th dport")
         .replace("$zero", "numgen random mod 1")
         .replace("$addr", address_type)

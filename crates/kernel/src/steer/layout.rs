@@ -36,7 +36,7 @@ macro_rules! plain_data {
 }
 
 plain_data! {
-    struct Settings { seed: u64, renewed: i64 }
+    struct Settings { seed: u64, renewed: i64, lapse: i64 }
     struct FrontendKey { address: [u8; 16], port: [u8; 2], protocol: u8, zero: [u8; 5] }
     struct FrontendValue { choices: [u64; GENERATIONS], service: u64, ranges: u32, flags: u32 }
     struct Table { members: [u32; MEMBERS], buckets: [u8; BUCKETS], zero: [u8; 3] }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use aya::Pod;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
@@ -26,6 +27,7 @@ pub(super) struct Maps {
     counters: PerCpuHashMap<MapData, u64, Counts>,
     counter_keys: BTreeSet<u64>,
     processors: usize,
+    lapse: Duration,
 }
 
 /// A map with a copy of its contents, so that only differences are written.
@@ -36,7 +38,7 @@ pub(super) struct Mirror<K: Pod, V: Pod> {
 }
 
 impl Maps {
-    pub(super) fn new(mut maps: std::collections::HashMap<String, MapData>) -> Result<Self, MapError> {
+    pub(super) fn new(mut maps: std::collections::HashMap<String, MapData>, lapse: Duration) -> Result<Self, MapError> {
         let mut take = |name: &str| maps.remove(name).ok_or_else(|| MapError::InvalidName { name: name.into() });
         let (frontends, ranges) = (Mirror::new(take("moorlb_fronts_1")?)?, Mirror::new(take("moorlb_ranges_1")?)?);
         let (tables, counters) = (take("moorlb_tables_1")?, take("moorlb_counts_1")?);
@@ -52,6 +54,7 @@ impl Maps {
         Ok(Self {
             frontends,
             bounds,
+            lapse,
             settings: Map::Array(take("moorlb_state_1")?).try_into()?,
             ranges,
             peers: Mirror::new(take("moorlb_peers_1")?)?,
@@ -137,7 +140,8 @@ impl Maps {
             0 => RandomState::new().hash_one(nanoseconds) | 1,
             seed => seed,
         };
-        self.settings.set(0, Settings { seed, renewed: nanoseconds >> TICK_SHIFT }, 0)
+        let lapse = (self.lapse.as_nanos() >> TICK_SHIFT) as i64;
+        self.settings.set(0, Settings { seed, renewed: nanoseconds >> TICK_SHIFT, lapse }, 0)
     }
 
     pub(super) fn take_answers(&mut self) -> Result<Vec<AnswerKey>, MapError> {

@@ -14,6 +14,7 @@ mod tc;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use moorlb_net::{Frontend, Probe, Steering};
 use socket2::{Domain, Socket, Type};
@@ -59,13 +60,14 @@ struct Attachment {
 }
 
 impl Steer {
-    /// Loads the program. Packets are not affected until [`Self::apply`].
-    pub fn open() -> Result<Self, Error> {
+    /// Loads the program. Packets are not affected until [`Self::apply`], nor from `lapse` after the last
+    /// [`Self::renew`].
+    pub fn open(lapse: Duration) -> Result<Self, Error> {
         let tc = Tc::open().context("open a netlink socket")?;
         let links = tc.survey().context("list the tc filters")?;
         let loaded = object::load(&links.values().flat_map(tc::Hooks::programs).collect())?;
         Ok(Self {
-            maps: Maps::new(loaded.maps).context("read the eBPF maps")?,
+            maps: Maps::new(loaded.maps, lapse).context("read the eBPF maps")?,
             ingress: loaded.ingress,
             egress: loaded.egress,
             tc,
@@ -73,6 +75,11 @@ impl Steer {
             wanted: None,
             egress_hook: true,
         })
+    }
+
+    /// Whether an earlier agent's frontends are still all that is in the maps.
+    pub fn is_inherited(&self) -> bool {
+        self.wanted.is_none() && !self.maps.frontends.known.is_empty()
     }
 
     /// Adds the frontends that are new, and leaves the others as they are.
@@ -101,17 +108,20 @@ impl Steer {
         if self.wanted.is_none() {
             // Fresh maps are filled before the program that uses them replaces one that works.
             self.write(steering)?;
-            self.maps.renew(0).context("write the eBPF maps")?;
+            self.renew()?;
         }
         self.attach_for(steering)?;
         self.write(steering)
     }
 
-    /// Keeps the program from lapsing, and attaches it again where someone has removed it. Call it every few seconds.
+    /// Keeps the program from lapsing.
     pub fn renew(&mut self) -> Result<(), Error> {
-        let Some(wanted) = self.wanted.clone() else { return Ok(()) };
-        self.maps.renew(0).context("write the eBPF maps")?;
-        self.attach(wanted)
+        self.maps.renew(0).context("write the eBPF maps")
+    }
+
+    /// Attaches the program again where someone has removed it.
+    pub fn repair(&mut self) -> Result<(), Error> {
+        self.wanted.clone().map_or(Ok(()), |wanted| self.attach(wanted))
     }
 
     /// A probe that cannot be sent is as good as lost.

@@ -115,7 +115,7 @@ impl Tc {
         let mut result = Ok(());
         for priority in 1..=16 {
             let info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
-            result = set(info, name.clone(), NLM_F_CREATE | NLM_F_EXCL);
+            result = set(info, name.clone(), NLM_F_CREATE);
             if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
                 break;
             }
@@ -158,7 +158,9 @@ impl Tc {
                 let payload = rest.get(16..length).ok_or(io::ErrorKind::InvalidData)?;
                 if [NLMSG_DONE, NLMSG_ERROR].contains(&u16::from_ne_bytes([e, f])) {
                     let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
-                    return if code < 0 { Err(io::Error::from_raw_os_error(-code)) } else { Ok(replies) };
+                    // A link that has just gone needs nothing attached or removed.
+                    let failed = code < 0 && code != -libc::ENODEV;
+                    return if failed { Err(io::Error::from_raw_os_error(-code)) } else { Ok(replies) };
                 }
                 let header = TcHeader::parse(payload).map_err(io::Error::other)?;
                 replies.push((header, payload.get(20..).unwrap_or_default().to_vec()));

@@ -40,7 +40,7 @@ fn the_next_agent_takes_over_flows_and_counters_and_cleanup_leaves_nothing() {
         let mut cluster = attached();
         let nodes = cluster.connect(0, 0..100);
         drop(cluster.nodes.remove(0));
-        cluster.nodes.insert(0, Steer::open().unwrap());
+        cluster.nodes.insert(0, Steer::open(LAPSE).unwrap());
         cluster.nodes[0].apply(&cluster.plans[0]).unwrap();
         assert_eq!(cluster.ends(0, 100), nodes);
         assert_eq!(cluster.nodes[0].traffic()[&1].connections, 100);
@@ -48,7 +48,7 @@ fn the_next_agent_takes_over_flows_and_counters_and_cleanup_leaves_nothing() {
         assert_eq!(programs, [cluster.nodes[0].ingress.id, cluster.nodes[0].egress.id]);
 
         tc("qdisc del dev lo clsact");
-        cluster.nodes[0].renew().unwrap();
+        cluster.nodes[0].repair().unwrap();
         assert!(state().contains("moorlb_steer") && state().contains("moorlb_own"));
 
         assert_eq!((remove().unwrap(), remove().unwrap()), (1, 0));

@@ -13,6 +13,7 @@ use super::*;
 
 /// Test runs arrive on the loopback link, whose MAC is all zeros.
 const LOOPBACK: u32 = 1;
+const LAPSE: Duration = Duration::from_secs(900);
 const REDIRECT: i32 = 7;
 
 struct Cluster {
@@ -46,7 +47,7 @@ fn mac(node: usize) -> Mac {
 
 impl Cluster {
     fn new(service: &str, home: Option<usize>, pods: &[u32]) -> Self {
-        let open = |_| Steer::open().expect("these tests need root and eBPF");
+        let open = |_| Steer::open(LAPSE).expect("these tests need root and eBPF");
         let (nodes, plans) = (pods.iter().map(open).collect(), vec![Steering::default(); pods.len()]);
         let mut cluster = Self { nodes, plans, service: service.parse().unwrap(), home };
         cluster.place(pods);

@@ -1,5 +1,6 @@
 //! MoorLB's benchmarks: one module and one subcommand per feature. `docs/performance.md` holds the figures.
 
+mod direct;
 mod nodes;
 
 use std::path::PathBuf;
@@ -24,6 +25,8 @@ struct Options {
 enum Benchmark {
     /// Service creation to first answer, and idle memory beside kube-proxy.
     Nodes,
+    /// The cost of forwarding in each mode, beside kube-proxy and a klipper-style hop.
+    Direct,
 }
 
 fn main() {
@@ -36,6 +39,7 @@ fn main() {
         println!("\n## {benchmark:?}\n");
         match benchmark {
             Benchmark::Nodes => nodes::run(&options),
+            Benchmark::Direct => direct::run(&options),
         }
     }
 }

@@ -1,0 +1,235 @@
+//! One lab with every path in it.
+//!
+//! node1 and node2 run MoorLB, node3 and node4 run kube-proxy in its two modes, and node5 runs neither. MoorLB's pod is
+//! on node2 and kube-proxy's on node5, so that neither product pays for the other's rules.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use moorlb_lab::{Daemon, KubeProxy, Lab, Pod, Service, ServiceBuilder, Value, equal, json, tool, within};
+
+use super::load::Sink;
+use crate::Options;
+
+const DIRECT_PORT: u16 = 9012;
+const NAT_PORT: u16 = 9013;
+const SINK_PORT: u16 = 9014;
+const GREETER_PORT: u16 = 9011;
+/// kube-proxy's Service has one address behind each of its nodes.
+const PROXIED: [Ipv4Addr; 2] = [Ipv4Addr::new(203, 0, 113, 3), Ipv4Addr::new(203, 0, 113, 4)];
+const SLOW: Duration = Duration::from_secs(900);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Path {
+    Limit,
+    Direct,
+    Nat,
+    Nftables,
+    Iptables,
+    Klipper,
+    Bare,
+}
+
+pub(super) struct Route<'a> {
+    pub(super) path: Path,
+    pub(super) target: SocketAddr,
+    pub(super) sink: &'a Sink,
+}
+
+pub(super) struct Cluster {
+    /// MoorLB's pod, then kube-proxy's.
+    pods: [Pod; 2],
+    sinks: [Sink; 2],
+    proxies: [Daemon; 2],
+    lab: Lab,
+}
+
+impl Path {
+    pub(super) const ALL: [Self; 7] =
+        [Self::Limit, Self::Direct, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Limit => "entering at the pod's node (the limit)",
+            Self::Direct => "MoorLB direct",
+            Self::Nat => "MoorLB nat",
+            Self::Nftables => "kube-proxy, nftables",
+            Self::Iptables => "kube-proxy, iptables",
+            Self::Klipper => "klipper-style hop, then iptables",
+            Self::Bare => "routed to the pod, no Service",
+        }
+    }
+
+    pub(super) fn keeps_client(self) -> bool {
+        matches!(self, Self::Limit | Self::Direct | Self::Bare)
+    }
+}
+
+impl Cluster {
+    pub(super) fn start(options: &Options) -> Self {
+        let lab = Lab::builder(&options.moorlb).nodes(5).start();
+        lab.start_controller(&[]);
+        (0..2).for_each(|node| drop(lab.start_agent(lab.node(node), &[])));
+        let pods = [("ours", 1), ("theirs", 4)]
+            .map(|(app, node)| lab.pod(app, app, lab.node(node)).port(GREETER_PORT).start());
+        let sinks = pods.each_ref().map(|pod| pod.enter(|| Sink::bind(SINK_PORT)).expect("the pod's port is free"));
+
+        let direct = service(&lab, "direct", "ours", DIRECT_PORT).annotate("moorlb.io/pool", "nodes").apply();
+        let nat = service(&lab, "nat", "ours", NAT_PORT).annotate("moorlb.io/pool", "nodes");
+        nat.annotate("moorlb.io/forwarding", "nat").apply();
+        let proxied = proxied(&lab, "proxied", DIRECT_PORT, SINK_PORT);
+        klipper(&lab, &proxied);
+        let via = |to: IpAddr, node: usize| format!("route add {to} via {}\n", lab.node(node).addresses().v4);
+        lab.client()
+            .ip(&[via(PROXIED[0].into(), 2), via(PROXIED[1].into(), 3), via(pods[1].addresses().v4, 4)].concat());
+
+        // Otherwise each path would be slowed by what earlier rounds left behind.
+        pods.iter().for_each(|pod| pod.sysctl("ipv4/tcp_max_tw_buckets", "0"));
+        lab.client().sysctl("ipv4/tcp_max_tw_buckets", "0");
+        lab.nodes().iter().for_each(|node| node.sysctl("netfilter/nf_conntrack_tcp_timeout_time_wait", "1"));
+        lab.nodes().iter().for_each(|node| node.sysctl("ipv4/conf/all/send_redirects", "0"));
+        lab.nodes().iter().for_each(|node| node.sysctl("ipv4/conf/eth0/send_redirects", "0"));
+
+        let proxies =
+            [(2, KubeProxy::Iptables), (3, KubeProxy::Nftables)].map(|(node, mode)| start_proxy(&lab, node, mode));
+        direct.wait_for_addresses(2);
+        direct
+            .wait_for_condition("direct return works", |condition| condition.message.contains("Forwarding is direct:"));
+        let cluster = Self { pods, sinks, proxies, lab };
+        cluster.settle(9020);
+        cluster
+    }
+
+    /// Adds Services with four endpoints each. They lead nowhere, and only fill the tables.
+    pub(super) fn crowd(&self, count: usize) {
+        let lab = &self.lab;
+        // They would spend minutes on the steps in between.
+        self.proxies.iter().for_each(Daemon::kill);
+        lab.api().apply(
+            "apiVersion: moorlb.io/v1beta1\nkind: AddressPool\nmetadata: {name: crowd}\n\
+             spec: {addresses: [10.200.0.0/16], announce: [{bgp: {}}]}",
+        );
+        let followers = [lab.controller(), lab.agent(lab.node(0)), lab.agent(lab.node(1))];
+        followers.iter().for_each(Daemon::kill);
+        std::thread::scope(|scope| {
+            for first in 0..8 {
+                let objects = (first..count).step_by(8).flat_map(|number| filler(lab, number));
+                scope.spawn(|| objects.for_each(|object| drop(lab.api().create(&object))));
+            }
+        });
+        followers.iter().chain(&self.proxies).for_each(Daemon::start);
+        for node in &lab.nodes()[..2] {
+            within(SLOW, "MoorLB forwards every Service", || {
+                std::thread::sleep(Duration::from_secs(2));
+                equal(node.sh("nft list set ip moorlb frontends").matches("10.200.").count(), count)
+            });
+        }
+        self.settle(9021);
+    }
+
+    /// Runs `work` in the client's namespace while the proxies, which have nothing to do, cannot resynchronise.
+    pub(super) fn quietly<T: Send>(&self, work: impl FnOnce(&[Route<'_>]) -> T + Send) -> T {
+        let node = |node: usize, port| SocketAddr::new(self.lab.node(node).addresses().v4, port);
+        let routes = Path::ALL.map(|path| {
+            let (target, pod) = match path {
+                Path::Limit => (node(1, DIRECT_PORT), 0),
+                Path::Direct => (node(0, DIRECT_PORT), 0),
+                Path::Nat => (node(0, NAT_PORT), 0),
+                Path::Iptables => ((PROXIED[0], DIRECT_PORT).into(), 1),
+                Path::Nftables => ((PROXIED[1], DIRECT_PORT).into(), 1),
+                Path::Klipper => (node(2, DIRECT_PORT), 1),
+                Path::Bare => ((self.pods[1].addresses().v4, SINK_PORT).into(), 1),
+            };
+            Route { path, target, sink: &self.sinks[pod] }
+        });
+        self.proxies.iter().for_each(Daemon::pause);
+        let result = self.lab.client().enter(|| work(&routes));
+        self.proxies.iter().for_each(Daemon::resume);
+        result
+    }
+
+    /// Once a Service that is newer than all others answers, so do they.
+    fn settle(&self, port: u16) {
+        let lab = &self.lab;
+        proxied(lab, &format!("proxied-{port}"), port, GREETER_PORT);
+        let ours = lab.service(&format!("ours-{port}")).app("ours").family("IPv4").tcp(port, GREETER_PORT);
+        ours.annotate("moorlb.io/pool", "nodes").apply();
+        for address in PROXIED {
+            within(SLOW, "kube-proxy has caught up", || lab.client().fetch_tcp((address, port)));
+        }
+        within(SLOW, "MoorLB has caught up", || {
+            let answer = lab.client().fetch_tcp((lab.node(0).addresses().v4, port));
+            equal(answer.map(|answer| answer.client), Ok(lab.client_addresses().v4))
+        });
+    }
+}
+
+fn ipv4(lab: &Lab, name: &str) -> ServiceBuilder {
+    lab.service(name).family("IPv4").spec(json!({"allocateLoadBalancerNodePorts": false}))
+}
+
+fn service(lab: &Lab, name: &str, app: &str, port: u16) -> ServiceBuilder {
+    ipv4(lab, name).app(app).tcp(port, SINK_PORT).udp(port, SINK_PORT)
+}
+
+/// A Service as MetalLB would leave it: an address in its status, and kube-proxy forwards.
+fn proxied(lab: &Lab, name: &str, port: u16, target: u16) -> Service {
+    let service = ipv4(lab, name).app("theirs").tcp(port, target).udp(port, target);
+    let service = service.spec(json!({"loadBalancerClass": "example.com/other"})).apply();
+    let ingress = PROXIED.map(|ip| json!({"ip": ip, "ipMode": "VIP"}));
+    lab.api().patch_status("Service", name, json!({"loadBalancer": {"ingress": ingress}}));
+    service
+}
+
+/// ServiceLB's path: a hostPort leads into a pod, which translates to the ClusterIP and masquerades.
+fn klipper(lab: &Lab, service: &Service) {
+    let (node, cluster_ip) = (lab.node(2), service.get()["spec"]["clusterIP"].take());
+    let pod = lab.pod("klipper", "klipper", node).start();
+    let translate = |from: IpAddr, to: &str| {
+        let rule = format!("iptables-legacy -t nat -A PREROUTING -d {from} -p $protocol --dport {DIRECT_PORT}");
+        format!("for protocol in tcp udp; do {rule} -j DNAT --to {to}; done")
+    };
+    node.sh(&translate(node.addresses().v4, &pod.addresses().v4.to_string()));
+    pod.sh(&translate(pod.addresses().v4, cluster_ip.as_str().unwrap_or_default()));
+    pod.sh("iptables-legacy -t nat -A POSTROUTING -j MASQUERADE");
+    for (key, value) in [
+        ("ipv4/ip_forward", "1"),
+        ("ipv4/conf/all/send_redirects", "0"),
+        ("ipv4/conf/eth0/send_redirects", "0"),
+        ("netfilter/nf_conntrack_tcp_timeout_time_wait", "1"),
+    ] {
+        pod.sysctl(key, value);
+    }
+}
+
+/// With the legacy iptables backend, which loads 5,000 Services in seconds where the other takes minutes.
+fn start_proxy(lab: &Lab, node: usize, mode: KubeProxy) -> Daemon {
+    let programs = lab.dir().join(format!("programs-{node}"));
+    std::fs::create_dir(&programs).expect("the lab's directory is writable");
+    let iptables = ["iptables", "ip6tables"].map(|name| ["", "-save", "-restore"].map(|verb| format!("{name}{verb}")));
+    let links = iptables.into_iter().flatten().map(|name| (name, tool("xtables-legacy-multi")));
+    for (name, program) in links.chain([("nft".to_owned(), tool("nft"))]) {
+        std::os::unix::fs::symlink(program, programs.join(name)).expect("the lab's directory is writable");
+    }
+    let mut command = lab.node(node).kube_proxy_command(mode, lab.admin_kubeconfig()).expect("a mode is given");
+    command.env("PATH", programs);
+    lab.node(node).spawn("kube-proxy", command)
+}
+
+fn filler(lab: &Lab, number: usize) -> [Value; 2] {
+    let name = format!("filler-{number}");
+    let service = ipv4(lab, &name).tcp(80, 8080).spec(json!({"selector": null})).annotate("moorlb.io/pool", "crowd");
+    let endpoint = |index: usize| {
+        let node = lab.node(number >> index & 1);
+        json!({"addresses": [node.pod_addresses((100 + number % 35 * 4 + index) as u8).v4], "nodeName": node.name()})
+    };
+    let slice = json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": name, "namespace": "default", "labels": {"kubernetes.io/service-name": name}},
+        "addressType": "IPv4",
+        "ports": [{"name": service.object()["spec"]["ports"][0]["name"], "port": 8080}],
+        "endpoints": ([0, 1, 2, 3].map(endpoint)),
+    });
+    [service.object().clone(), slice]
+}

@@ -1,0 +1,115 @@
+//! What forwarding costs: MoorLB's two modes beside real kube-proxy and a klipper-style hop.
+
+mod chart;
+mod cluster;
+mod load;
+
+use std::time::Instant;
+
+use moorlb_lab::stats::{Samples, Table, verdict};
+
+use self::cluster::{Cluster, Path, Route};
+use self::load::{Load, Meter};
+use crate::Options;
+
+const TARGET_OF_LIMIT: f64 = 1.15;
+const TARGET_OF_KUBE_PROXY: f64 = 0.90;
+const TARGET_GROWTH: f64 = 1.05;
+
+/// Seconds for one unit of each load on each path.
+struct Costs {
+    services: usize,
+    /// By load, then path, then round.
+    rounds: Vec<Vec<Vec<f64>>>,
+}
+
+pub(crate) fn run(options: &Options) {
+    let (rounds, crowd) = if options.quick { (60, 200) } else { (200, 5000) };
+    let cluster = Cluster::start(options);
+    let few = Costs::measure(&cluster, 1, rounds);
+    let start = Instant::now();
+    cluster.crowd(crowd);
+    println!("Creating {crowd} Services and waiting for every proxy took {:.0?}.\n", start.elapsed());
+    let many = Costs::measure(&cluster, crowd, rounds);
+
+    for costs in [&few, &many] {
+        let of_limit = costs.ratio(Path::Direct, Path::Limit);
+        let of_kube_proxy = costs.ratio(Path::Direct, Path::Iptables).max(costs.ratio(Path::Direct, Path::Nftables));
+        println!(
+            "At {}, a direct connection costs {of_limit:.3} of the limit (target {TARGET_OF_LIMIT}: {}) and \
+             {of_kube_proxy:.3} of kube-proxy's best mode (target {TARGET_OF_KUBE_PROXY}: {}).",
+            costs.services,
+            verdict(of_limit <= TARGET_OF_LIMIT),
+            verdict(of_kube_proxy <= TARGET_OF_KUBE_PROXY),
+        );
+    }
+    // The machine's speed drifts between the two measurements; the path that knows no Service shows by how much.
+    let growth = many.ratio(Path::Direct, Path::Bare) / few.ratio(Path::Direct, Path::Bare);
+    let outcome = verdict(growth <= TARGET_GROWTH);
+    println!(
+        "From 1 to {crowd} Services its cost changes by a factor of {growth:.3} (target {TARGET_GROWTH}: {outcome})."
+    );
+
+    let file = moorlb_lab::binary_beside_this_one().with_file_name("direct-return.svg");
+    std::fs::write(&file, chart::draw([&few, &many])).expect("the build directory is writable");
+    println!("The chart is in {}.", file.display());
+}
+
+impl Costs {
+    /// Many short rounds, each over every path, so that whatever else the machine does falls on all alike.
+    fn measure(cluster: &Cluster, services: usize, count: usize) -> Self {
+        let rounds = cluster.quietly(|routes: &[Route<'_>]| {
+            let meters: Vec<_> = routes.iter().map(Meter::open).collect();
+            let measure = |load| {
+                let mut rounds = vec![Vec::new(); meters.len()];
+                for round in 0..count {
+                    for path in (0..meters.len()).map(|path| (path + round) % meters.len()) {
+                        rounds[path].push(meters[path].time(load));
+                    }
+                }
+                rounds
+            };
+            Load::ALL.map(measure).into()
+        });
+        let costs = Self { services, rounds };
+        println!("{}", costs.table());
+        costs
+    }
+
+    fn seconds(&self, load: Load, path: Path) -> f64 {
+        self.rounds[load as usize][path as usize].iter().copied().collect::<Samples>().median()
+    }
+
+    /// The cost of a connection on one path relative to another: the median over the rounds.
+    fn ratio(&self, path: Path, base: Path) -> f64 {
+        let [path, base] = [path, base].map(|path| &self.rounds[Load::Connections as usize][path as usize]);
+        path.iter().zip(base).map(|(path, base)| path / base).collect::<Samples>().median()
+    }
+
+    fn table(&self) -> Table {
+        let title = format!("Services: {}", self.services);
+        let headings = [
+            &title,
+            "cost of a connection",
+            "connections/s",
+            "round trip µs",
+            "download Gbit/s",
+            "upload Gbit/s",
+            "packets/s",
+        ];
+        let mut table = Table::new(&headings);
+        for path in Path::ALL {
+            let rate = |load| 1.0 / self.seconds(load, path);
+            table.row(&[
+                &path.name(),
+                &format!("{:.2}", self.ratio(path, Path::Limit)),
+                &format!("{:.0}", rate(Load::Connections)),
+                &format!("{:.1}", 1e6 / rate(Load::RoundTrips)),
+                &format!("{:.1}", rate(Load::Download) * 8e-9),
+                &format!("{:.1}", rate(Load::Upload) * 8e-9),
+                &format!("{:.0}", rate(Load::Packets)),
+            ]);
+        }
+        table
+    }
+}
