@@ -32,6 +32,7 @@
 //! ```
 
 mod api;
+pub mod bgp;
 mod cases;
 mod control_plane;
 mod daemon;

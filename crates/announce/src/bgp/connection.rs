@@ -56,6 +56,8 @@ pub enum State {
 pub enum Stop {
     /// The agent stops, and may be back. The router keeps the routes if graceful restart was agreed.
     Restart,
+    /// The agent stops, and the node may go too.
+    Shutdown,
     /// The peering is no longer wanted.
     Removed,
     /// A new connection with other settings follows. The router keeps the routes as for `Restart`.
@@ -189,7 +191,7 @@ impl Connection {
             Stop::Restart | Stop::Reconfigured if self.restarts_gracefully() => {
                 return self.close(None, Failure::Stopped);
             }
-            Stop::Restart => (notification::SHUTDOWN, Failure::Stopped),
+            Stop::Restart | Stop::Shutdown => (notification::SHUTDOWN, Failure::Stopped),
             Stop::Removed => (notification::DECONFIGURED, Failure::Stopped),
             Stop::Reconfigured => (notification::RECONFIGURED, Failure::Stopped),
             Stop::BfdDown => (notification::BFD_DOWN, Failure::BfdDown),

@@ -59,6 +59,11 @@ impl Forwarder {
         Ok(())
     }
 
+    /// Whether the kernel has the last delivery.
+    pub(super) fn is_current(&self) -> bool {
+        self.failing.is_none()
+    }
+
     pub(super) fn problem(&self) -> Option<String> {
         self.failing.as_ref().filter(|(_, since)| since.elapsed() > PATIENCE).map(|(error, _)| error.clone())
     }

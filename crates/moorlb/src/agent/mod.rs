@@ -1,5 +1,6 @@
 //! The agent: it makes one node's kernel match the plan, and reports what only that node knows.
 
+mod bgp;
 mod cache;
 mod forwarder;
 pub(crate) mod host;
@@ -18,7 +19,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::report::NodeReportStatus;
-use moorlb_api::{AddressPool, NodeReport};
+use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_net::Delivery;
 use moorlb_plan::delivery::{self, Viewpoint};
 use moorlb_plan::{model, text};
@@ -27,6 +28,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use crate::cluster::Cluster;
 use crate::cluster::watch::Watches;
 use crate::shutdown::Shutdown;
+use bgp::Bgp;
 use cache::Cache;
 use forwarder::Forwarder;
 use host::Host;
@@ -62,6 +64,7 @@ pub(crate) struct Agent {
     informed: bool,
     host: Host,
     forwarder: Forwarder,
+    bgp: Bgp,
     reporter: Reporter,
     cache: Cache,
     _state_dir: StateDir,
@@ -82,13 +85,24 @@ impl Agent {
             .with::<EndpointSlice>()
             .with::<Node>()
             .with::<AddressPool>()
+            .with::<BgpPeer>()
             .with::<NodeReport>();
         let reporter = Reporter::start(&cluster);
-        let mut agent =
-            Self { options, watches, informed, host: Host::new(), forwarder, reporter, cache, _state_dir: state_dir };
+        let mut agent = Self {
+            options,
+            watches,
+            informed,
+            host: Host::new(),
+            forwarder,
+            bgp: Bgp::new(&cluster),
+            reporter,
+            cache,
+            _state_dir: state_dir,
+        };
         agent.host.observe(agent.watches.snapshot().nodes.get(&agent.options.node_name));
         if informed {
-            agent.forwarder.adopt(agent.plan());
+            let cached = agent.plan();
+            agent.forwarder.adopt(cached);
         }
         Ok(agent)
     }
@@ -107,6 +121,7 @@ impl Agent {
                     true
                 }
                 _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
+                () = self.bgp.changed() => false,
                 () = shutdown.requested() => break,
             };
             if self.watches.is_synced() && !was_synced {
@@ -119,11 +134,13 @@ impl Agent {
                 delivery = self.plan();
             }
             self.forwarder.apply(&delivery)?;
+            self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
             if self.watches.is_synced() {
                 self.report();
             }
             self.cache.save_if_due(self.watches.snapshot());
         }
+        self.bgp.stop().await;
         if self.informed {
             self.cache.save(self.watches.snapshot());
         }
@@ -146,8 +163,9 @@ impl Agent {
         Ok(())
     }
 
-    fn plan(&self) -> Arc<Delivery> {
+    fn plan(&mut self) -> Arc<Delivery> {
         let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
+        self.bgp.plan(snapshot, name);
         // A node whose Node was deleted still has pods and processes that call Services.
         let deleted = model::Node { name: name.clone(), ..model::Node::default() };
         let node = snapshot.nodes.get(name).unwrap_or(&deleted);
@@ -157,12 +175,13 @@ impl Agent {
         Arc::new(delivery)
     }
 
-    fn report(&self) {
+    fn report(&mut self) {
         let snapshot = self.watches.snapshot();
         let Some(node) = snapshot.nodes.get(&self.options.node_name) else { return };
         let status = NodeReportStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             problem: self.forwarder.problem(),
+            bgp: self.bgp.report(),
             ..self.host.report(snapshot)
         };
         self.reporter.offer(node, status, snapshot.reports.get(&node.name));

@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
 use moorlb_api::report::NodeReportStatus;
-use moorlb_api::{AddressPool, Labels, NodeReport, names};
+use moorlb_api::{AddressPool, BgpPeer, Labels, NodeReport, names};
+use moorlb_plan::bgp::Peer;
 use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice};
 use moorlb_plan::{Key, Snapshot};
 
@@ -49,6 +50,8 @@ kind!(core::Namespace => namespaces: String, Labels,
 kind!(core::Pod => host_port_pods: Key, HostPortPod, |pod| Key::of(&pod.metadata), HostPortPod::of(pod));
 
 kind!(AddressPool => pools: String, Pool, |pool| pool.name_any(), Some(pool.into()));
+
+kind!(BgpPeer => peers: String, Peer, |peer| peer.name_any(), Some(peer.into()));
 
 kind!(NodeReport => reports: String, NodeReportStatus, |report| report.name_any(), report.status);
 

@@ -1,4 +1,6 @@
-//! `moorlb status`: one table of LoadBalancer Services, as their status stands.
+//! `moorlb status`: LoadBalancer Services and BGPPeers, as their status stands.
+
+mod peers;
 
 use std::net::IpAddr;
 
@@ -6,6 +8,7 @@ use anyhow::Result;
 use clap::Args;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use moorlb_api::BgpPeer;
 use moorlb_net::Port;
 use moorlb_plan::endpoints::Endpoints;
 use moorlb_plan::model::Service;
@@ -29,8 +32,10 @@ pub(crate) struct Options {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Status {
     services: Vec<Row>,
+    bgp_peers: Vec<peers::Row>,
 }
 
 #[derive(Serialize)]
@@ -52,12 +57,18 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     let mut snapshot = Snapshot::default();
     watch::list::<core::Service>(cluster, &mut snapshot).await?;
     watch::list::<EndpointSlice>(cluster, &mut snapshot).await?;
+    // Without the CRD there are none, and someone who may read only Services still gets those.
+    match watch::list::<BgpPeer>(cluster, &mut snapshot).await {
+        Err(error) if !error.is_permanent() => return Err(error.into()),
+        _ => {}
+    }
     let endpoints = Endpoints::of(&snapshot);
     let in_scope = |service: &&Service| {
         service.wants_load_balancer && options.namespace.as_ref().is_none_or(|name| name == service.key.namespace())
     };
     let services = snapshot.services.values().filter(in_scope).map(|service| row(service, &endpoints)).collect();
-    options.output.show(&Status { services }, as_text)
+    let status = Status { services, bgp_peers: peers::rows(&snapshot) };
+    options.output.show(&status, |status| as_text(status) + &peers::as_text(&status.bgp_peers))
 }
 
 /// The reason and message of a Service that carries no condition of MoorLB's.

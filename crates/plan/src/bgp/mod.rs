@@ -8,7 +8,7 @@ mod tests;
 
 pub(crate) use announcement::fault;
 pub use peer::{Config, Peer, SecretKey, api_family};
-pub use standing::{PeerVerdict, Silence};
+pub use standing::{PeerVerdict, Silence, Standing};
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -70,6 +70,21 @@ impl Speaker {
     pub fn aggregates(&self) -> Vec<IpNet> {
         let prefixes = self.peerings.values().flat_map(|peering| peering.routes.keys());
         IpNet::aggregate(&prefixes.filter(|prefix| prefix.prefix_len() < prefix.max_prefix_len()).copied().collect())
+    }
+}
+
+impl Peering {
+    /// Those of `earlier` that overlap one of these routes, unless all do. The others can go before anything else
+    /// changes; these wait for their replacements.
+    pub fn covered(&self, earlier: &Routes) -> Option<Routes> {
+        let overlaps = |prefix: &IpNet| {
+            let mut wider = std::iter::successors(Some(*prefix), IpNet::supernet);
+            wider.any(|wider| self.routes.contains_key(&wider))
+                || self.routes.range(prefix..).next().is_some_and(|(next, _)| prefix.contains(next))
+        };
+        let kept =
+            || earlier.iter().filter(|(prefix, _)| overlaps(prefix)).map(|(prefix, route)| (*prefix, route.clone()));
+        (!earlier.keys().all(overlaps)).then(|| kept().collect())
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use moorlb_api::Labels;
-use moorlb_api::bgp::{AddressFamily, Bfd, BgpPeer, BgpPeerSpec, BgpPeerStatus, DynamicAsn};
+use moorlb_api::bgp::{AddressFamily, Bfd, BgpPeer, BgpPeerSpec, BgpPeerStatus, DynamicAsn, PasswordSecret};
 use moorlb_net::bgp::{BfdSettings, PeerAsn, PeerSettings, Target};
 use moorlb_net::{Family, stable_hash};
 use serde::{Deserialize, Serialize};
@@ -95,10 +95,7 @@ impl Config {
         let retry_seconds = bounded("spec.connectRetrySeconds", spec.connect_retry_seconds, 1, 65535)?;
         Ok(Self {
             settings,
-            password: spec.password_secret.as_ref().map(|secret| SecretKey {
-                secret: secret.name.clone(),
-                key: secret.key.clone().unwrap_or_else(|| "password".to_owned()),
-            }),
+            password: spec.password_secret.as_ref().map(secret_key).transpose()?,
             bfd: spec.bfd.as_ref().map(bfd).transpose()?,
             retry_limit: Duration::from_secs(retry_seconds.unwrap_or(10)),
         })
@@ -160,6 +157,16 @@ fn source(text: &str, target: &Target) -> Result<IpNet, String> {
         }
         (Some(network), _) => Ok(network.trunc()),
     }
+}
+
+fn secret_key(PasswordSecret { name, key }: &PasswordSecret) -> Result<SecretKey, String> {
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c)) {
+        let name = quote(name);
+        return Err(format!(
+            "spec.passwordSecret.name: {name} is not the name of a Secret; name one in MoorLB's own namespace"
+        ));
+    }
+    Ok(SecretKey { secret: name.clone(), key: key.clone().unwrap_or_else(|| "password".to_owned()) })
 }
 
 fn router_id(text: &str) -> Result<Ipv4Addr, String> {

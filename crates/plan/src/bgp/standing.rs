@@ -25,6 +25,15 @@ pub struct PeerVerdict {
     pub peerings: Vec<NodePeering>,
 }
 
+/// What one node does for one address.
+#[derive(Debug)]
+pub struct Standing<'a> {
+    /// The BGPPeers that have a route to it through the node, each with the prefix.
+    pub routes: Vec<(&'a str, IpNet)>,
+    /// Why there is none, or why some peers lack one.
+    pub silence: Option<Silence>,
+}
+
 /// Why a node does not announce an address.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Silence {
@@ -42,14 +51,18 @@ pub enum Silence {
 }
 
 impl<'a> Routing<'a> {
-    /// The BGPPeers that have a route to `address` through the node, each with the prefix.
-    pub fn announcers(
+    pub fn standing(&self, service: &Service, assignment: &Assignment, address: IpAddr, node: &Node) -> Standing<'a> {
+        let silent = |silence| Standing { routes: Vec::new(), silence: Some(silence) };
+        self.standing_by_peer(service, assignment, address, node).unwrap_or_else(silent)
+    }
+
+    fn standing_by_peer(
         &self,
         service: &Service,
         assignment: &Assignment,
         address: IpAddr,
         node: &Node,
-    ) -> Result<Vec<(&'a str, IpNet)>, Silence> {
+    ) -> Result<Standing<'a>, Silence> {
         let entries = self.entries(service, assignment, address, node)?;
         let mut peers = self.peers_of(node);
         if peers.is_empty() {
@@ -78,16 +91,17 @@ impl<'a> Routing<'a> {
         }
         routes.sort();
         routes.dedup();
-        if routes.is_empty() { Err(Silence::Down(causes)) } else { Ok(routes) }
+        Ok(Standing { routes, silence: (!causes.is_empty()).then_some(Silence::Down(causes)) })
     }
 
     /// Sentences about the first of a Service's addresses that has endpoints but that no node announces.
     pub fn unannounced(&self, service: &Service, assignment: &Assignment) -> Option<String> {
         let mut addresses = assignment.confirmed().filter(|address| self.hosts(service, *address).next().is_some());
         addresses.find_map(|address| {
-            let nodes = self.snapshot.nodes.values();
-            let causes = nodes
-                .map(|node| Some((node.name.as_str(), self.announcers(service, assignment, address, node).err()?)));
+            let causes = self.snapshot.nodes.values().map(|node| {
+                let Standing { routes, silence } = self.standing(service, assignment, address, node);
+                Some((node.name.as_str(), silence.filter(|_| routes.is_empty())?))
+            });
             let mut causes = causes.collect::<Option<Vec<_>>>()?;
             // The nodes that came closest say most about the remedy.
             causes.sort_by_key(|(_, cause)| !matches!(cause, Silence::Down(_)));

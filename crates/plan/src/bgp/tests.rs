@@ -130,6 +130,7 @@ fn a_bad_peer_is_told_which_field() {
         (json!({"routerID": "0.0.0.0"}), "routerID"),
         (json!({"holdSeconds": 2}), "holdSeconds"),
         (json!({"holdSeconds": 9, "keepaliveSeconds": 10}), "keepaliveSeconds"),
+        (json!({"passwordSecret": {"name": "kube-system/key"}}), "passwordSecret.name"),
         (json!({"vrf": "red"}), "vrf"),
         (json!({"bfd": {"echo": true}}), "bfd.echo"),
         (json!({"bfd": {"transmitMilliseconds": -1}}), "bfd.transmitMilliseconds"),
@@ -277,4 +278,13 @@ fn a_service_is_ready_only_once_a_router_has_its_route() {
     assert!(cluster.condition().1.contains("b: no MoorLB agent is running"));
     cluster.0.peers.clear();
     assert!(cluster.condition().1.ends_with("There is no BGPPeer. Create one for the router."));
+}
+
+#[test]
+fn only_routes_that_nothing_replaces_are_withdrawn_early() {
+    let routes = |list: &str| -> Routes { list.split(' ').map(|one| (one.parse().unwrap(), Arc::default())).collect() };
+    let next = Peering { config: None, routes: Arc::new(routes("10.0.0.1/32 10.0.1.0/24 10.0.2.9/32")) };
+    let replaced = "10.0.0.1/32 10.0.1.7/32 10.0.2.0/24";
+    assert_eq!(next.covered(&routes(replaced)), None);
+    assert_eq!(next.covered(&routes(&format!("{replaced} 10.0.0.2/32 10.0.3.0/24"))), Some(routes(replaced)));
 }

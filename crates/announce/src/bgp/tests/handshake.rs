@@ -121,6 +121,7 @@ fn only_an_agreed_graceful_restart_ends_without_a_notification() {
     let cases = [
         (Some(120), "4002 0078", Stop::Restart, Vec::new()),
         (Some(120), "4002 0078", Stop::Reconfigured, Vec::new()),
+        (Some(120), "4002 0078", Stop::Shutdown, message(3, "0602")),
         (Some(120), "4002 0078", Stop::Removed, message(3, "0603")),
         (Some(120), "4002 0078", Stop::BfdDown, message(3, "060a")),
         (Some(120), "", Stop::Restart, message(3, "0602")),

@@ -5,6 +5,7 @@ mod paths;
 mod probe;
 mod problems;
 mod render;
+mod routes;
 mod summary;
 
 use std::net::IpAddr;
@@ -55,6 +56,7 @@ struct Explanation {
     ports: Vec<Port>,
     why_these_addresses: Option<String>,
     nodes: Vec<NodeVerdict>,
+    bgp: Vec<routes::Announcement>,
     paths: Vec<paths::Path>,
     node_ports: Option<String>,
     problems: Vec<problems::Problem>,
@@ -82,6 +84,7 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         ports: facts.service.ports.iter().map(|port| port.port).collect(),
         why_these_addresses: summary::why_these_addresses(&facts),
         nodes: facts.decision.as_ref().map(|decision| decision.nodes.clone()).unwrap_or_default(),
+        bgp: routes::find(&facts, options.node.as_deref()),
         paths: paths::find(&facts, options.node.as_deref()),
         node_ports: summary::node_ports(&facts.service),
         problems: problems::find(&facts, options.client),

@@ -29,6 +29,7 @@ pub(super) fn as_text(explanation: &Explanation) -> String {
         section("Addresses", list + &prose(&explanation.why_these_addresses));
     }
     section("Nodes", nodes(&explanation.nodes));
+    section("BGP", super::routes::as_text(&explanation.bgp));
     section("Where a packet from outside goes", paths(&explanation.paths));
     section("NodePort", prose(&explanation.node_ports));
     section("Probe from this machine", explanation.probe.as_ref().map(probe).unwrap_or_default());

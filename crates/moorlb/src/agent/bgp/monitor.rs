@@ -1,0 +1,118 @@
+//! Runs BFD on one peering's path, whether or not BGP is up there.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use moorlb_announce::bfd::{self, Detector, State};
+use moorlb_kernel::peering::BfdSocket;
+use moorlb_net::bgp::BfdSettings;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::path::Path;
+
+/// More than any packet that we accept needs.
+const DATAGRAM: usize = 256;
+
+/// What needs new sockets when it changes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Ends {
+    path: Path,
+    port: u16,
+    minimum_ttl: u8,
+}
+
+/// Dropping it tells the router AdminDown.
+pub(super) struct Monitor {
+    pub ends: Ends,
+    settings: watch::Sender<BfdSettings>,
+    health: watch::Receiver<Health>,
+    task: JoinHandle<()>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Health {
+    pub up: bool,
+    pub failures: u64,
+}
+
+impl Ends {
+    pub(super) fn new(path: Path, multihop: bool, settings: &BfdSettings) -> Self {
+        match multihop {
+            true => Self { path, port: bfd::MULTIHOP_PORT, minimum_ttl: settings.minimum_ttl },
+            false => Self { path, port: bfd::SINGLE_HOP_PORT, minimum_ttl: 255 },
+        }
+    }
+}
+
+impl Monitor {
+    pub(super) fn start(ends: Ends, settings: BfdSettings) -> Result<Self, String> {
+        let Ends { path, port, minimum_ttl } = ends;
+        let socket = BfdSocket::open(path.local, path.remote, port, minimum_ttl).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("BFD is off, because another program on the node has UDP port {port}; stop it, or remove spec.bfd")
+            }
+            _ => format!("BFD is off, because its sockets cannot be opened: {error}"),
+        })?;
+        let (settings, orders) = watch::channel(settings);
+        let (news, health) = watch::channel(Health::default());
+        Ok(Self { ends, settings, health, task: tokio::spawn(run(socket, orders, news)) })
+    }
+
+    pub(super) fn configure(&self, settings: BfdSettings) {
+        self.settings.send_if_modified(|known| std::mem::replace(known, settings) != settings);
+    }
+
+    pub(super) fn health(&self) -> Health {
+        *self.health.borrow()
+    }
+
+    pub(super) async fn changed(&mut self) {
+        if self.health.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Returns once the router has been told.
+    pub(super) async fn stop(self) {
+        drop(self.settings);
+        let _ = self.task.await;
+    }
+}
+
+async fn run(socket: BfdSocket, mut settings: watch::Receiver<BfdSettings>, health: watch::Sender<Health>) {
+    let mut detector = Detector::new(*settings.borrow_and_update(), rand::random(), Instant::now());
+    let mut buffer = [0; DATAGRAM];
+    loop {
+        while let Some(packet) = detector.poll_transmit(Instant::now()) {
+            socket.send(&packet);
+        }
+        let current = Health { up: detector.state() == State::Up, failures: detector.failures() };
+        health.send_if_modified(|known| std::mem::replace(known, current) != current);
+        let received = tokio::select! {
+            received = socket.receive(&mut buffer) => received,
+            // If this thread was kept waiting, the packet that it missed is still in the socket.
+            () = super::peering::sleep_until(detector.deadline()) => socket.read(&mut buffer),
+            changed = settings.changed() => match changed {
+                Ok(()) => {
+                    detector.reconfigure(*settings.borrow_and_update());
+                    continue;
+                }
+                Err(_) => break,
+            },
+        };
+        let now = Instant::now();
+        if let Ok(length) = received {
+            detector.handle_input(&buffer[..length], now);
+        }
+        detector.handle_timeout(now);
+    }
+    // More than one, in case one is lost.
+    for _ in 0..3 {
+        detector.shut_down();
+        while let Some(packet) = detector.poll_transmit(Instant::now()) {
+            socket.send(&packet);
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}

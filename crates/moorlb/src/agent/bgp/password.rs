@@ -1,0 +1,93 @@
+//! Follows the Secret with a peering's password. The password stays in memory: it is in no snapshot, report or log.
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use moorlb_kernel::peering::Password;
+use moorlb_plan::bgp::SecretKey;
+use moorlb_plan::text::quote;
+use tokio::sync::watch;
+
+/// The watch ends with its last clone.
+#[derive(Clone)]
+pub(super) struct PasswordWatch {
+    place: SecretKey,
+    found: watch::Receiver<Found>,
+}
+
+/// Neither field is set until the API server has answered.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Found {
+    /// The last usable one, so that deleting the Secret by mistake ends no peering.
+    pub password: Option<Password>,
+    pub problem: Option<String>,
+}
+
+impl PasswordWatch {
+    pub(super) fn start(secrets: Api<Secret>, place: SecretKey) -> Self {
+        let (sender, found) = watch::channel(Found::default());
+        let watched = place.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = sender.closed() => {}
+                () = follow(secrets, &watched, &sender) => {}
+            }
+        });
+        Self { place, found }
+    }
+
+    pub(super) fn place(&self) -> &SecretKey {
+        &self.place
+    }
+
+    pub(super) fn found(&mut self) -> Found {
+        self.found.borrow_and_update().clone()
+    }
+
+    pub(super) async fn changed(&mut self) {
+        if self.found.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+async fn follow(secrets: Api<Secret>, place: &SecretKey, sender: &watch::Sender<Found>) {
+    let name = format!("Secret {}/{}", secrets.namespace().unwrap_or_default(), place.secret);
+    let only_this = watcher::Config::default().fields(&format!("metadata.name={}", place.secret));
+    let mut events = std::pin::pin!(watcher::watcher(secrets, only_this).default_backoff());
+    let mut listed = false;
+    while let Some(event) = events.next().await {
+        let missing = || Err(format!("{name} does not exist; create it with the key {}", quote(&place.key)));
+        let outcome = match event {
+            Ok(Event::Init) => {
+                listed = false;
+                continue;
+            }
+            Ok(Event::InitApply(secret) | Event::Apply(secret)) => {
+                listed = true;
+                read(&secret, &place.key).map_err(|why| format!("{name} {why}"))
+            }
+            Ok(Event::InitDone) if !listed => missing(),
+            Ok(Event::Delete(_)) => missing(),
+            // The error itself is not shown: one about decoding could quote the Secret.
+            Err(_) if *sender.borrow() == Found::default() => Err(format!(
+                "{name} cannot be read; the API server is away, or the agent's Role does not let it watch Secrets"
+            )),
+            Ok(Event::InitDone) | Err(_) => continue,
+        };
+        let last = sender.borrow().password.clone();
+        sender.send_replace(Found { password: outcome.clone().ok().or(last), problem: outcome.err() });
+    }
+}
+
+fn read(secret: &Secret, key: &str) -> Result<Password, String> {
+    let key_name = quote(key);
+    let value = secret.data.as_ref().and_then(|data| data.get(key));
+    let value = value.ok_or_else(|| format!("has no key {key_name}; add it, or set spec.passwordSecret.key"))?;
+    // `echo` and editors add a line break, which no router's password has.
+    let length = value.0.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
+    Password::new(&value.0[..length])
+        .ok_or_else(|| format!("needs a password of 1 to {} bytes in its key {key_name}", Password::MAX_BYTES))
+}
