@@ -4,12 +4,14 @@
 
 pub mod bgp;
 mod delivery;
+mod floating;
 mod link;
 mod mapping;
 mod port;
 mod steering;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
+pub use floating::{Candidacies, Candidate, ReturnPath};
 pub use link::{Link, Links, Mac};
 pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target};
 pub use port::{Listener, Port, PortRange, Protocol};

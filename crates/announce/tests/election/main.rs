@@ -1,0 +1,6 @@
+//! The holder election on a simulated link.
+
+mod hostile;
+mod lan;
+mod schedules;
+mod stories;
