@@ -1,7 +1,9 @@
 //! Layer 2: a pool's `l2` announcement, and what an agent reports about it.
 
+use std::fmt;
 use std::net::IpAddr;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +25,11 @@ pub struct L2Announcement {
     /// address's link.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub interfaces: Vec<String>,
+    /// The routers that replies go back through, if the link is not the nodes' default one. Needed only where the
+    /// nodes have no default route through that link at all, not even one with a worse metric.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub gateways: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -35,20 +42,93 @@ pub struct PreferredNodes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct L2Report {
+    /// The Ethernet links that this node could announce on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<L2Link>,
     /// The addresses that this node answers for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub holdings: Vec<Holding>,
     /// Pool addresses that some other host answers for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<Conflict>,
+    /// Why this node cannot announce at all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct L2Link {
+    pub name: String,
+    pub mac: String,
+    /// Enabled, and with carrier.
+    pub up: bool,
+    /// The node's main link, which serves addresses that are in no node's subnet.
+    pub primary: bool,
+    pub subnets: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Holding {
     pub address: IpAddr,
+    #[serde(default)]
+    pub link: String,
+    /// The nodes that take over, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standbys: Vec<String>,
+    /// Rises with each move. If two nodes report an address, the higher term is the later word.
+    #[serde(default)]
+    pub term: i64,
+    /// When the address came to this node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
+    /// Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
+    /// HandedOver. Later releases may add reasons.
+    #[serde(default)]
+    pub reason: String,
+    /// The node that held it before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
+}
+
+/// The values of [`Holding::reason`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MoveReason {
+    Unheld,
+    HolderLost,
+    HolderStalled,
+    HolderCordoned,
+    HolderIneligible,
+    FollowedEndpoints,
+    HandedOver,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Conflict {
     pub address: IpAddr,
     pub mac: String,
+}
+
+impl Holding {
+    /// Why the address came to its holder, as a clause.
+    pub fn why(&self) -> String {
+        let Some(previous) = &self.previous else { return "no node held it".to_owned() };
+        let predicates = [
+            (MoveReason::Unheld, "no longer held it"),
+            (MoveReason::HolderLost, "stopped answering on the link"),
+            (MoveReason::HolderStalled, "had no running agent"),
+            (MoveReason::HolderCordoned, "was cordoned"),
+            (MoveReason::HolderIneligible, "may no longer announce it"),
+            (MoveReason::FollowedEndpoints, "had none of the Service's endpoints"),
+        ];
+        let known = predicates.into_iter().find(|(reason, _)| reason.to_string() == self.reason);
+        format!("{previous} {}", known.map_or("handed it over", |(_, predicate)| predicate))
+    }
+}
+
+impl fmt::Display for MoveReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
 }

@@ -1,0 +1,202 @@
+use moorlb_api::l2::{L2Report, MoveReason};
+use moorlb_api::names::EXCLUDE_LABEL;
+use moorlb_api::report::NodeReportStatus;
+use moorlb_net::{Family, Link, Links, Mac};
+use serde_json::{Value, from_value, json};
+
+use super::*;
+use crate::model::{Assignment, Endpoint, Key, Node, Pool, Slice};
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+
+/// Nodes a, b and c on 192.0.2.0/24 by eth0; a and b also on 10.9.0.0/24 by eth1.
+struct Cluster(Snapshot);
+
+fn links(node: &str) -> Links {
+    let number = node.as_bytes()[0];
+    let link = |index: u8, name: &str, address: String| Link {
+        index: index.into(),
+        name: name.into(),
+        mac: Some(Mac([2, 0, 0, 0, index, number])),
+        up: true,
+        addresses: vec![address.parse().unwrap()],
+        default_for: if name == "eth0" { vec![Family::V4] } else { Vec::new() },
+        ..Link::default()
+    };
+    let mut links = vec![
+        link(1, "eth0", format!("192.0.2.{number}/24")),
+        link(2, "cni0", "10.42.0.1/24".into()),
+        link(3, "cali1", "fe80::1/64".into()),
+    ];
+    links.extend((node != "c").then(|| link(4, "eth1", format!("10.9.0.{number}/24"))));
+    Links(links)
+}
+
+impl Cluster {
+    fn new(entries: &[Value]) -> Self {
+        let mut snapshot = Snapshot::default();
+        let announce: Vec<_> = entries.iter().map(|entry| json!({"l2": entry})).collect();
+        let spec = from_value(json!({"addresses": ["192.0.2.240/28"], "announce": announce})).unwrap();
+        snapshot.pools.insert("lan".into(), Pool { name: "lan".into(), spec, ..Pool::default() });
+        for name in NAMES {
+            let node = Node {
+                name: name.into(),
+                labels: [("name".into(), name.into())].into(),
+                internal: vec![links(name).0[0].addresses[0].addr()],
+                pod_networks: vec!["10.42.0.0/24".parse().unwrap()],
+                ..Node::default()
+            };
+            let l2 = L2Report { links: links::describe(&snapshot, &node, &links(name)), ..L2Report::default() };
+            snapshot.reports.insert(name.into(), NodeReportStatus { l2: Some(l2), ..NodeReportStatus::default() });
+            snapshot.agents.insert(name.into(), String::new());
+            snapshot.nodes.insert(name.into(), node);
+        }
+        Self(snapshot)
+    }
+
+    fn service(&mut self, name: &str, address: &str, local_endpoints: &[&str]) -> &mut Service {
+        let key = Key::new("default", name);
+        let endpoints = local_endpoints.iter().map(|node| Endpoint {
+            address: [10, 42, 0, 2].into(),
+            node: Some((*node).into()),
+            pod: None,
+            ready: true,
+            draining: false,
+        });
+        let slice = Slice { service: key.clone(), ports: Vec::new(), endpoints: endpoints.collect() };
+        self.0.slices.insert(key.clone(), slice);
+        let local_policy = !local_endpoints.is_empty();
+        let mut service = Service { key: key.clone(), wants_load_balancer: true, local_policy, ..Service::default() };
+        let addresses = vec![address.parse().unwrap()];
+        service.status.assignment = Some(Assignment { pool: "lan".into(), addresses, l2: true, ..Default::default() });
+        self.0.services.entry(key).or_insert(service)
+    }
+
+    fn node(&mut self, name: &str) -> &mut Node {
+        self.0.nodes.get_mut(name).unwrap()
+    }
+
+    fn report(&mut self, node: &str) -> &mut L2Report {
+        self.0.reports.get_mut(node).unwrap().l2.as_mut().unwrap()
+    }
+
+    fn duties(&self, node: &str, steers: bool) -> Duties {
+        duties(&self.0, Viewpoint { node: &self.0.nodes[node], links: &links(node), steers: &|_, _| steers })
+    }
+
+    /// `link: node/tier/preference ...` for the first address, as node a sees it.
+    fn line(&self, steers: bool) -> String {
+        let duties = self.duties("a", steers);
+        let Some((link, candidacies)) = duties.elections.first_key_value() else { return String::new() };
+        let list = candidacies.values().next().unwrap().iter();
+        let list: Vec<_> = list.map(|c| format!("{}/{}/{}", duties.names[&c.mac], c.tier, c.preference)).collect();
+        format!("{link}: {}", list.join(" "))
+    }
+
+    fn no_candidate(&self, address: &str) -> Option<String> {
+        let service = self.0.services.values().next().unwrap();
+        Lan::of(&self.0).no_candidate(service, &self.0.pools["lan"].spec, address.parse().unwrap())
+    }
+}
+
+fn named(name: &str) -> Value {
+    json!({"matchLabels": {"name": name}})
+}
+
+#[test]
+fn an_address_belongs_to_its_subnets_link_or_else_the_main_one() {
+    let all = "eth0: a/0/0 b/0/0 c/0/0";
+    for (address, line) in [("192.0.2.240", all), ("10.9.0.240", "eth1: a/0/0 b/0/0"), ("203.0.113.1", all)] {
+        let mut cluster = Cluster::new(&[]);
+        cluster.service("web", address, &[]);
+        assert_eq!(cluster.line(false), line);
+        assert_eq!(cluster.duties("c", false).elections.is_empty(), line != all);
+    }
+}
+
+#[test]
+fn pods_links_are_not_reported() {
+    let names: Vec<_> = Cluster::new(&[]).duties("a", false).links.into_iter().map(|link| link.name).collect();
+    assert_eq!(names, ["eth0", "eth1"]);
+}
+
+#[test]
+fn announcements_add_up_and_weigh_nodes() {
+    let preferred = json!([{"weight": 5, "preference": named("b")}]);
+    let mut cluster = Cluster::new(&[
+        json!({"nodeSelectors": [named("b")], "preferredNodeSelectors": preferred}),
+        json!({"nodeSelectors": [named("c")]}),
+        json!({"serviceSelectors": [named("other")]}),
+    ]);
+    cluster.service("web", "192.0.2.240", &[]);
+    assert_eq!(cluster.line(false), "eth0: b/0/10 c/0/0");
+}
+
+#[test]
+fn under_local_a_node_without_endpoints_ranks_below_a_cordoned_one_unless_it_steers() {
+    let mut cluster = Cluster::new(&[]);
+    cluster.service("web", "192.0.2.240", &["b", "c"]);
+    cluster.node("c").cordoned = true;
+    assert_eq!(cluster.line(false), "eth0: a/4/0 b/0/1 c/1/1");
+    assert_eq!(cluster.line(true), "eth0: a/0/0 b/0/1 c/1/1");
+
+    let (duties, mac) = (cluster.duties("b", false), |node| links(node).0[0].mac.unwrap());
+    let reason = |from| duties.handover_reason("eth0", [192, 0, 2, 240].into(), from, mac("b"));
+    assert_eq!(
+        [mac("a"), mac("c"), Mac([4; 6])].map(reason),
+        [MoveReason::FollowedEndpoints, MoveReason::HolderCordoned, MoveReason::HolderIneligible]
+    );
+    assert_eq!(duties.watched.into_values().collect::<Vec<_>>(), ["c"]);
+}
+
+#[test]
+fn a_shared_address_goes_where_every_service_works() {
+    let mut cluster = Cluster::new(&[]);
+    cluster.service("tcp", "192.0.2.240", &["a", "b"]);
+    cluster.service("udp", "192.0.2.240", &["b", "c"]);
+    assert_eq!(cluster.line(false), "eth0: a/4/1 b/0/1 c/4/1");
+}
+
+#[test]
+fn a_nodes_own_address_is_never_announced() {
+    let mut cluster = Cluster::new(&[]);
+    cluster.service("web", "192.0.2.98", &[]);
+    assert_eq!(cluster.line(false), "");
+}
+
+#[test]
+fn with_no_candidate_each_node_gives_its_cause() {
+    let mut cluster = Cluster::new(&[]);
+    cluster.service("web", "10.9.0.240", &[]);
+    cluster.node("a").labels.insert(EXCLUDE_LABEL.into(), String::new());
+    assert_eq!(cluster.no_candidate("10.9.0.240"), None);
+    cluster.report("b").links[1].up = false;
+    let causes = cluster.no_candidate("10.9.0.240").unwrap();
+    for part in ["a: has the label", "ignoreExcludeLabel", "b: its link eth1 is down", "c: has no link in 10.9.0.0/24"]
+    {
+        assert!(causes.contains(part), "{causes}");
+    }
+
+    let mut cluster = Cluster::new(&[json!({"interfaces": ["bond0"]})]);
+    cluster.service("web", "192.0.2.240", &[]);
+    assert!(cluster.no_candidate("192.0.2.240").unwrap().starts_with("a, b, c: has no Ethernet link named \"bond0\""));
+}
+
+#[test]
+fn only_a_link_without_the_default_route_gets_a_return_path() {
+    let mut cluster = Cluster::new(&[json!({"gateways": ["192.0.2.1", "10.9.0.1"]})]);
+    cluster.service("main", "192.0.2.240", &[]);
+    cluster.service("side", "10.9.0.240", &[]);
+    let [path] = &cluster.duties("a", false).return_paths[..] else { panic!("not one path") };
+    assert_eq!((path.link.name.as_str(), path.gateway), ("eth1", [10, 9, 0, 1].into()));
+    assert_eq!(path.addresses, [[10, 9, 0, 240].into()].into());
+}
+
+#[test]
+fn the_later_term_outweighs_a_dead_holders_report() {
+    let mut cluster = Cluster::new(&[]);
+    for (node, term) in [("a", 1), ("b", 3), ("c", 2)] {
+        cluster.report(node).holdings = vec![from_value(json!({"address": "192.0.2.240", "term": term})).unwrap()];
+    }
+    assert_eq!(Lan::of(&cluster.0).holder([192, 0, 2, 240].into()), Some("b"));
+}
