@@ -48,9 +48,10 @@ pub(crate) fn descriptor_limit() -> usize {
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
-/// How many pipes each TCP thread may hold: together at most a sixteenth of the descriptors.
+/// How many pipes each TCP thread may hold. Together they take up to a sixteenth of the descriptors, and half of
+/// the kernel's default quota of pipe memory, which the user's other programs share.
 pub(crate) fn pipes_per_thread(descriptors: usize, threads: usize) -> usize {
-    (descriptors / 32 / threads).min(16)
+    ((descriptors / 32).min(32) / threads).max(1)
 }
 
 /// Whether an error is this host's lack of something, and so no fault of the backend.

@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{agent, cluster, commands, controller, logging};
+use crate::{agent, cluster, commands, controller, edge, logging};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -51,6 +51,11 @@ pub(crate) enum Command {
         #[command(flatten)]
         agent: agent::Options,
     },
+    /// Proxy TCP and UDP in front of a cluster, following its Services or k3d's file
+    #[command(after_help = "Examples:\n  moorlb edge --port-offset 8000\n  \
+                            moorlb edge --listen 192.0.2.7 --class-only\n  \
+                            moorlb edge --config /etc/confd/values.yaml")]
+    Edge(edge::Options),
     /// Remove everything that an agent left on this node
     #[command(after_help = "Examples:\n  sudo moorlb cleanup")]
     Cleanup(commands::cleanup::Options),

@@ -5,6 +5,7 @@ mod cli;
 mod cluster;
 mod commands;
 mod controller;
+mod edge;
 mod logging;
 mod shutdown;
 
@@ -40,6 +41,7 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
             let controller = tokio::spawn(controller::run(cluster, controller, shutdown.clone()));
             tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
         })),
+        Command::Edge(options) => done(block_on(edge::run(&cluster, options))),
         Command::Status(options) => {
             done(block_on(async { commands::status::run(&cluster.connect().await?, &options).await }))
         }

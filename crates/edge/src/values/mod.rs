@@ -81,9 +81,7 @@ fn reload(path: &Path, previous: &Values, file: &mut WatchedFile) -> Option<Valu
 }
 
 fn adopt(path: &Path, values: &Values, names: &mut Names) {
-    for warning in &values.warnings {
-        tracing::warn!("{}: {warning}", path.display());
-    }
+    values.log_warnings(path);
     names.follow(values.ports.values().flatten(), LOOKUP_PATIENCE);
 }
 

@@ -22,7 +22,7 @@ pub struct Values {
     /// `settings.defaultProxyTimeout`.
     pub idle_timeout: Option<Duration>,
     /// What was ignored or guessed, each with its line.
-    pub warnings: Vec<String>,
+    warnings: Vec<String>,
     has_settings: bool,
     text: String,
 }
@@ -51,6 +51,12 @@ impl Values {
     pub fn read(path: &Path) -> Result<Self, ValuesError> {
         let bytes = fs::read(path).map_err(|cause| ValuesError::Unreadable { path: path.into(), cause })?;
         Self::parse(&bytes).map_err(|(line, problem)| ValuesError::Invalid { path: path.into(), line, problem })
+    }
+
+    pub fn log_warnings(&self, path: &Path) {
+        for warning in &self.warnings {
+            tracing::warn!("{}: {warning}", path.display());
+        }
     }
 
     /// Refuses a file that is valid YAML only because it was cut at a lucky place.

@@ -43,6 +43,11 @@ pub(crate) struct Cluster {
 }
 
 impl Options {
+    /// Whether the command line itself names a cluster.
+    pub(crate) fn is_named(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
     /// Sends nothing yet, so it succeeds while the API server is away.
     pub(crate) async fn connect(&self) -> Result<Cluster> {
         let mut config = self.config().await?;
@@ -78,6 +83,13 @@ impl Options {
 }
 
 impl Cluster {
+    /// Whether the API server is new enough to keep `ipMode` in a Service's status.
+    pub(crate) async fn stores_ip_mode(&self) -> Result<bool, ApiError> {
+        let version = request(self.client.apiserver_version()).await?;
+        // Some distributions write the minor version as "29+".
+        Ok(version.minor.trim_end_matches('+').parse::<u32>().map_or(true, |minor| minor >= 30))
+    }
+
     /// The objects of one kind in MoorLB's own namespace.
     pub(crate) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)

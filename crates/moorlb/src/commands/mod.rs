@@ -3,7 +3,7 @@
 pub(crate) mod cleanup;
 pub(crate) mod explain;
 pub(crate) mod manifests;
-mod output;
+pub(crate) mod output;
 pub(crate) mod status;
 
 use anyhow::Result;

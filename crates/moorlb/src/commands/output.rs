@@ -35,7 +35,7 @@ impl Output {
 }
 
 /// A reader that has seen enough, such as `head`, is no error.
-pub(super) fn print(text: &str) -> Result<()> {
+pub(crate) fn print(text: &str) -> Result<()> {
     match anstream::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
@@ -56,7 +56,7 @@ fn paint(style: Style, text: impl Display) -> String {
 }
 
 /// Aligned columns without borders, as kubectl prints them. Only the last column may have colour.
-pub(super) fn table(indent: &str, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub(crate) fn table(indent: &str, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
     for column in table.column_iter_mut() {

@@ -23,12 +23,12 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 
 use crate::cluster::events::Events;
 use crate::cluster::watch::{self, Watches};
-use crate::cluster::{self, ApiError, Cluster, request};
+use crate::cluster::{self, ApiError, Cluster};
 use crate::shutdown::Shutdown;
 use election::Election;
 use liveness::Liveness;
 use resources::ResourceWriter;
-use services::ServiceWriter;
+pub(crate) use services::{Role, ServiceWriter};
 
 #[derive(Args)]
 #[group(skip)]
@@ -89,12 +89,12 @@ async fn first_contact(cluster: &Cluster, options: Options) -> Result<Settings, 
     let check = async || {
         watch::list::<AddressPool>(cluster, &mut Snapshot::default()).await?;
         key::ensure(cluster).await?;
-        request(cluster.client.apiserver_version()).await
+        cluster.stores_ip_mode().await
     };
     let mut failures = 0_u32;
-    let version = loop {
+    let ip_mode_supported = loop {
         match check().await {
-            Ok(version) => break version,
+            Ok(supported) => break supported,
             Err(error) if error.is_permanent() => return Err(error),
             Err(error) if failures.is_multiple_of(30) => tracing::warn!(%error, "waiting"),
             Err(_) => {}
@@ -103,14 +103,7 @@ async fn first_contact(cluster: &Cluster, options: Options) -> Result<Settings, 
         sleep(Duration::from_secs(1)).await;
     };
     let Options { default_class, max_nodes, reserved_ports } = options;
-    // Some distributions write the minor version as "29+".
-    let minor = version.minor.trim_end_matches('+').parse::<u32>();
-    Ok(Settings {
-        default_class,
-        max_nodes,
-        reserved_ports,
-        ip_mode_supported: minor.map_or(true, |minor| minor >= 30),
-    })
+    Ok(Settings { default_class, max_nodes, reserved_ports, ip_mode_supported })
 }
 
 /// One term. It lists everything afresh, so it starts from all that the previous leader wrote.
@@ -126,7 +119,7 @@ async fn lead(cluster: &Cluster, settings: &Settings) -> Result<(), ApiError> {
         .with::<NodeReport>();
     watches.changed().await?;
     let events = Events::start(cluster.client.clone());
-    let mut services = ServiceWriter::new(cluster.client.clone(), events.clone());
+    let mut services = ServiceWriter::new(cluster.client.clone(), events.clone(), Role::Controller);
     let resources = ResourceWriter::start(cluster.client.clone());
     let mut liveness = Liveness::new(cluster);
     let mut tick = interval(Duration::from_secs(1));

@@ -53,10 +53,7 @@ impl Rivals {
             format!("The controller with field manager {}", text::quote(name))
         });
         Some(Rivalry {
-            message: format!(
-                "{rival} keeps overwriting status.loadBalancer. Stop the other load balancer (on k3s, \
-                 --disable=servicelb), or start MoorLB with --default-class=false."
-            ),
+            message: format!("{rival} keeps overwriting status.loadBalancer."),
             pause: contest.overwritten
                 && now - contest.since < LONGEST_PAUSE.min(Duration::from_secs(1 << excess.min(8))),
         })

@@ -22,7 +22,16 @@ use crate::cluster::status::{StatusPatch, Wanted};
 const CONCURRENT_WRITES: usize = 16;
 const RETRY: Duration = Duration::from_secs(2);
 
-pub(super) struct ServiceWriter {
+/// Whose Services a writer writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Controller,
+    /// It records no assignment, and leaves alone every Service that has one.
+    Edge,
+}
+
+pub(crate) struct ServiceWriter {
+    role: Role,
     client: Client,
     events: Events,
     rivals: Rivals,
@@ -55,25 +64,25 @@ struct Pending {
 }
 
 impl ServiceWriter {
-    pub(super) fn new(client: Client, events: Events) -> Self {
+    pub(crate) fn new(client: Client, events: Events, role: Role) -> Self {
         let (queue, in_flight, pending) = Default::default();
-        Self { client, events, rivals: Rivals::default(), queue, in_flight, pending }
+        Self { role, client, events, rivals: Rivals::default(), queue, in_flight, pending }
     }
 
     /// The records that the next plan must allow for, besides those in the snapshot.
-    pub(super) fn unconfirmed(&mut self, snapshot: &Snapshot) -> BTreeMap<Key, Assignment> {
+    pub(crate) fn unconfirmed(&mut self, snapshot: &Snapshot) -> BTreeMap<Key, Assignment> {
         self.pending
             .retain(|key, write| snapshot.services.get(key).is_some_and(|s| s.resource_version == write.version));
         self.pending.iter().map(|(key, write)| (key.clone(), write.assignment.clone())).collect()
     }
 
     /// Whether a pause is running, after which the same snapshot calls for new writes.
-    pub(super) fn is_waiting(&self) -> bool {
+    pub(crate) fn is_waiting(&self) -> bool {
         self.rivals.is_active() || self.pending.values().any(|write| write.retry.is_some())
     }
 
     /// Replaces the writes that have not been sent yet.
-    pub(super) fn want(&mut self, snapshot: &Snapshot, mut decisions: BTreeMap<Key, Decision>, now: i64) {
+    pub(crate) fn want(&mut self, snapshot: &Snapshot, mut decisions: BTreeMap<Key, Decision>, now: i64) {
         self.queue.clear();
         self.rivals.forget_departed(snapshot);
         for service in snapshot.services.values() {
@@ -82,6 +91,7 @@ impl ServiceWriter {
             }
             let write = match decisions.remove(&service.key) {
                 Some(decision) => self.serve(service, decision, now),
+                None if self.role == Role::Edge && service.status.assignment.is_some() => None,
                 None => release(service, now),
             };
             match write {
@@ -94,7 +104,7 @@ impl ServiceWriter {
     }
 
     /// Sends what is queued and waits for one answer. Safe to cancel.
-    pub(super) async fn progress(&mut self) {
+    pub(crate) async fn progress(&mut self) {
         while self.in_flight.len() < CONCURRENT_WRITES
             && let Some(Write { patch, assignment, sent }) = self.queue.pop_front()
         {
@@ -128,11 +138,18 @@ impl ServiceWriter {
     fn serve(&mut self, service: &Service, mut decision: Decision, now: i64) -> Option<Write> {
         let mut ingress = Some(&decision.ingress);
         if let Some(rivalry) = self.rivals.review(service, &decision.ingress, Instant::now()) {
-            (decision.reason, decision.message) = (Reason::RivalController, rivalry.message);
+            let remedy = match self.role {
+                Role::Controller => "or start MoorLB with --default-class=false",
+                Role::Edge => "or give every edge the same --advertise",
+            };
+            decision.reason = Reason::RivalController;
+            decision.message =
+                format!("{} Stop the other load balancer (on k3s, --disable=servicelb), {remedy}.", rivalry.message);
             ingress = ingress.filter(|_| !rivalry.pause);
         }
         let ready = Some((decision.reason, decision.message.as_str()));
-        let patch = StatusPatch::new(service, Wanted { ingress, ready, assignment: Some(&decision.assignment) }, now)?;
+        let assignment = (self.role == Role::Controller).then_some(&decision.assignment);
+        let patch = StatusPatch::new(service, Wanted { ingress, ready, assignment }, now)?;
         let sent = Sent { ingress: ingress.cloned(), event: event(service, &decision), ..Sent::to(service) };
         Some(Write { patch, assignment: decision.assignment, sent })
     }

@@ -5,14 +5,12 @@ mod targets;
 #[cfg(test)]
 mod tests;
 
-pub use status::Verdict;
-
 use std::net::IpAddr;
 use std::str::FromStr;
 
 use moorlb_api::Reason;
 use moorlb_api::names::{EDGE_CLASS, annotation};
-use moorlb_net::{Balance, Family, Frontend, Mapping, Port, ProxyOptions};
+use moorlb_net::{Balance, Binding, Family, Frontend, Mapping, Port, ProxyOptions};
 
 use crate::endpoints::Endpoints;
 use crate::model::{Service, ServicePort, Snapshot};
@@ -49,7 +47,7 @@ pub struct Plan<'a> {
     /// In the order in which they should get a contested port.
     pub entries: Vec<Entry<'a>>,
     /// Ports that cannot be opened at all, and why.
-    pub impossible: Vec<(&'a Service, Port, String)>,
+    pub impossible: Vec<(Entry<'a>, Binding)>,
 }
 
 #[derive(Debug)]
@@ -79,7 +77,11 @@ pub fn plan<'a>(snapshot: &'a Snapshot, settings: &Settings) -> Plan<'a> {
             if service.wants_load_balancer {
                 match port.port.number.checked_add(settings.port_offset) {
                     Some(number) => plan.entries.extend(context.entries(service, port, number, false)),
-                    None => plan.impossible.push((service, port.port, "--port-offset takes it past 65535".into())),
+                    None => {
+                        let failure = Binding::Failed("--port-offset takes the port past 65535; lower it".into());
+                        let entries = context.entries(service, port, port.port.number, false);
+                        plan.impossible.extend(entries.into_iter().map(|entry| (entry, failure.clone())));
+                    }
                 }
             }
             if let Some(number) = port.node_port.filter(|_| settings.node_ports) {

@@ -7,15 +7,9 @@ use moorlb_api::Reason;
 use moorlb_net::{Binding, Family, Port};
 
 use super::{Entry, Plan, is_own};
-use crate::model::{Ingress, IpMode, Key, Service};
+use crate::assign::Decision;
+use crate::model::{Assignment, Ingress, IpMode, Key, Service};
 use crate::text;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
-    pub ingress: Ingress,
-    pub reason: Reason,
-    pub message: String,
-}
 
 /// What became of one Service's ports.
 #[derive(Default)]
@@ -26,11 +20,12 @@ struct Outcome<'p, 'a> {
 
 impl<'a> Plan<'a> {
     /// `bindings` holds what became of each entry, in order, and `addresses` are where clients find the edge.
-    pub fn verdicts(&self, bindings: &[Binding], addresses: &[IpAddr]) -> BTreeMap<Key, Verdict> {
+    pub fn decisions(&self, bindings: &[Binding], addresses: &[IpAddr]) -> BTreeMap<Key, Decision> {
         let services = self.snapshot.iter().flat_map(|snapshot| snapshot.services.values());
         let services: Vec<_> = services.filter(|service| is_own(service) && may_publish(service, addresses)).collect();
         let mut outcomes: BTreeMap<_, _> = services.iter().map(|service| (&service.key, Outcome::default())).collect();
-        for (entry, binding) in self.entries.iter().zip(bindings) {
+        let impossible = self.impossible.iter().map(|(entry, binding)| (entry, binding));
+        for (entry, binding) in self.entries.iter().zip(bindings).chain(impossible) {
             let (Some(outcome), Some(port)) = (outcomes.get_mut(&entry.service.key), entry.port) else { continue };
             let place = entry.mapping.frontend.socket_address();
             match binding {
@@ -41,12 +36,9 @@ impl<'a> Plan<'a> {
                 Binding::Failed(cause) => _ = outcome.closed.insert(port, format!("at {place}, {cause}")),
             }
         }
-        for (service, port, cause) in &self.impossible {
-            outcomes.entry(&service.key).and_modify(|outcome| _ = outcome.closed.insert(*port, cause.clone()));
-        }
         services
             .iter()
-            .map(|service| (service.key.clone(), outcomes[&service.key].verdict(service, addresses)))
+            .map(|service| (service.key.clone(), outcomes[&service.key].decision(service, addresses)))
             .collect()
     }
 }
@@ -58,7 +50,7 @@ fn may_publish(service: &Service, addresses: &[IpAddr]) -> bool {
 }
 
 impl Outcome<'_, '_> {
-    fn verdict(&self, service: &Service, addresses: &[IpAddr]) -> Verdict {
+    fn decision(&self, service: &Service, addresses: &[IpAddr]) -> Decision {
         let of_its_families = |address: &IpAddr| service.families.contains(&Family::of(*address));
         let any_fits = addresses.iter().any(of_its_families);
         let mut addresses: Vec<_> = addresses.iter().copied().filter(|a| !any_fits || of_its_families(a)).collect();
@@ -80,7 +72,8 @@ impl Outcome<'_, '_> {
             ),
             None => (Reason::Serving, self.serving(&addresses)),
         };
-        Verdict { ingress: Ingress::new(service, addresses, Some(IpMode::Proxy), &working), reason, message }
+        let ingress = Ingress::new(service, addresses, Some(IpMode::Proxy), &working);
+        Decision { assignment: Assignment::default(), ingress, reason, message, nodes: Vec::new() }
     }
 
     fn conflicts(&self) -> String {

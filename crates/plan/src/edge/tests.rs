@@ -1,7 +1,8 @@
 use moorlb_api::names::EXCLUDE_LABEL;
-use moorlb_net::{Binding, ProxyProtocol};
+use moorlb_net::ProxyProtocol;
 
 use super::*;
+use crate::assign::Decision;
 use crate::model::{Condition, Endpoint, Ingress, IpMode, Key, Node, Slice};
 use crate::text::join;
 
@@ -79,8 +80,8 @@ impl Cluster {
         self.plan().entries.iter().map(line).collect()
     }
 
-    fn verdict(&self, name: &str, bindings: &[Binding]) -> Verdict {
-        self.plan().verdicts(bindings, &self.settings.listen).remove(&Key::new("default", name)).unwrap()
+    fn decision(&self, name: &str, bindings: &[Binding]) -> Decision {
+        self.plan().decisions(bindings, &self.settings.listen).remove(&Key::new("default", name)).unwrap()
     }
 }
 
@@ -142,8 +143,8 @@ fn the_offset_moves_service_ports_but_not_node_ports() {
         ["web 8080: 192.0.2.1:30080", "web 30080: 192.0.2.1:30080", "plain 30081: NoEndpoints"]
     );
     let open = [Binding::Open, Binding::Open, Binding::Open];
-    assert!(cluster.verdict("web", &open).message.contains("TCP/80 is at 8080"));
-    assert!(cluster.verdict("high", &open).message.contains("past 65535"));
+    assert!(cluster.decision("web", &open).message.contains("TCP/80 is at 8080"));
+    assert!(cluster.decision("high", &open).message.contains("past 65535"));
     cluster.settings.class_only = true;
     assert_eq!(cluster.lines().len(), 2);
 }
@@ -171,14 +172,14 @@ fn a_conflict_withholds_a_new_address_but_takes_back_none() {
     let mut cluster = Cluster::new();
     cluster.add("web", Some(EDGE_CLASS), &[80, 443], &[1]);
     let contested = [Binding::Open, Binding::HeldBy("default/other".into())];
-    let refused = cluster.verdict("web", &contested);
+    let refused = cluster.decision("web", &contested);
     assert_eq!((refused.reason, refused.ingress), (Reason::PortConflict, Ingress::default()));
     assert!(refused.message.contains("TCP/443 (default/other holds 198.51.100.1:443"), "{}", refused.message);
 
-    let served = cluster.verdict("web", &[Binding::Open, Binding::Open]);
+    let served = cluster.decision("web", &[Binding::Open, Binding::Open]);
     assert_eq!((served.reason, served.ingress.ip_mode), (Reason::Serving, Some(IpMode::Proxy)));
     cluster.service("web").status.ingress = served.ingress;
-    let kept = cluster.verdict("web", &contested).ingress;
+    let kept = cluster.decision("web", &contested).ingress;
     assert_eq!((kept.addresses, kept.ports[0].1, kept.ports[1].1), (vec![ip("198.51.100.1")], true, false));
 }
 
@@ -197,6 +198,6 @@ fn other_classes_get_no_status_and_loopback_replaces_no_real_address() {
     cluster.add("other", None, &[81], &[1]);
     cluster.add("new", Some(EDGE_CLASS), &[82], &[1]);
     cluster.add("live", Some(EDGE_CLASS), &[83], &[1]).status.ingress.addresses = vec![ip("198.51.100.1")];
-    let verdicts = cluster.plan().verdicts(&[Binding::Open, Binding::Open, Binding::Open], &[ip("127.0.0.1")]);
-    assert_eq!(join(verdicts.keys()), "default/new");
+    let decisions = cluster.plan().decisions(&[Binding::Open, Binding::Open, Binding::Open], &[ip("127.0.0.1")]);
+    assert_eq!(join(decisions.keys()), "default/new");
 }

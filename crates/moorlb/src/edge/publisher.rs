@@ -1,0 +1,103 @@
+//! Writing the status of the Services whose load balancer the edge is.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use moorlb_net::{Binding, Family};
+use moorlb_plan::assign::Decision;
+use moorlb_plan::edge::Plan;
+use moorlb_plan::model::Service;
+use moorlb_plan::{Key, Snapshot};
+use tokio::task::JoinHandle;
+
+use crate::cluster::events::Events;
+use crate::cluster::{self, Cluster};
+use crate::controller::{Role, ServiceWriter};
+
+/// How long another edge's wording of the same addresses is left standing.
+const TRUCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Publisher {
+    writer: ServiceWriter,
+    /// A wildcard stands for this host's address towards the nodes.
+    addresses: Vec<IpAddr>,
+    version_check: JoinHandle<bool>,
+    stores_ip_mode: Option<bool>,
+    /// What each Service's status last agreed with, and when.
+    agreed: HashMap<Key, (Decision, Instant)>,
+    in_truce: bool,
+}
+
+impl Publisher {
+    pub(super) fn new(cluster: &Cluster, addresses: Vec<IpAddr>) -> Self {
+        let (client, cluster) = (cluster.client.clone(), cluster.clone());
+        let version_check = tokio::spawn(async move {
+            loop {
+                match cluster.stores_ip_mode().await {
+                    Ok(stores) => return stores,
+                    Err(error) if error.is(403) => return true,
+                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                }
+            }
+        });
+        let writer = ServiceWriter::new(client.clone(), Events::start(client), Role::Edge);
+        Self { writer, addresses, version_check, stores_ip_mode: None, agreed: HashMap::new(), in_truce: false }
+    }
+
+    /// Sends what is queued, and returns whether a new plan is called for. Safe to cancel.
+    pub(super) async fn progress(&mut self) -> bool {
+        if self.stores_ip_mode.is_none() {
+            self.stores_ip_mode = Some((&mut self.version_check).await.unwrap_or(true));
+            return true;
+        }
+        self.writer.progress().await;
+        false
+    }
+
+    /// Whether time alone will call for a write.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.in_truce || self.writer.is_waiting()
+    }
+
+    pub(super) fn publish(&mut self, snapshot: &Snapshot, plan: &Plan<'_>, bindings: &[Binding]) {
+        let Some(stores_ip_mode) = self.stores_ip_mode else { return };
+        let own = |&address: &IpAddr| match address.is_unspecified() {
+            true => address_towards_nodes(address, snapshot),
+            false => Some(address),
+        };
+        let mut decisions = plan.decisions(bindings, &self.addresses.iter().filter_map(own).collect::<Vec<_>>());
+        self.agreed.retain(|key, _| decisions.contains_key(key));
+        self.in_truce = false;
+        decisions.retain(|key, decision| {
+            decision.ingress.ip_mode.take_if(|_| !stores_ip_mode);
+            !snapshot.services.get(key).is_some_and(|service| self.yields(service, decision))
+        });
+        self.writer.unconfirmed(snapshot);
+        self.writer.want(snapshot, decisions, cluster::now());
+    }
+
+    /// Edges have no leader. Two that agree on the addresses but not on the message would rewrite it without end.
+    fn yields(&mut self, service: &Service, decision: &Decision) -> bool {
+        let Some(ready) = service.status.ready.as_ref().filter(|_| service.status.ingress == decision.ingress) else {
+            return false;
+        };
+        if ready.message == decision.message {
+            self.agreed.insert(service.key.clone(), (decision.clone(), Instant::now()));
+            return false;
+        }
+        let yields =
+            self.agreed.get(&service.key).is_some_and(|(agreed, at)| agreed == decision && at.elapsed() < TRUCE);
+        self.in_truce |= yields;
+        yields
+    }
+}
+
+/// Connecting a UDP socket sends nothing, but makes the kernel choose a source address.
+fn address_towards_nodes(wildcard: IpAddr, snapshot: &Snapshot) -> Option<IpAddr> {
+    let addresses = snapshot.nodes.values().flat_map(|node| node.internal.iter().chain(&node.external));
+    addresses.filter(|address| Family::of(**address) == Family::of(wildcard)).find_map(|&node| {
+        let socket = UdpSocket::bind((wildcard, 0)).ok()?;
+        socket.connect((node, 9)).and_then(|()| socket.local_addr()).ok().map(|source| source.ip())
+    })
+}
