@@ -76,8 +76,7 @@ impl<'a, 'b> Allocator<'a, 'b> {
     fn is_satisfied(&self) -> bool {
         let (request, held) = (&self.service.request, self.held);
         let home = self.context.pools.home(held).map(|pool| pool.name);
-        // After a rename the record follows the address, while the annotation still has the old name.
-        let in_pool = |name: &str| name == held.pool || Some(name) == home || self.context.pools.get(name).is_none();
+        let in_pool = |name: &str| Some(name) == held.asked.as_deref() || Some(name) == home;
         !held.addresses.is_empty()
             && request.addresses.iter().all(|address| held.addresses.contains(address))
             && request.pool.as_deref().is_none_or(in_pool)
@@ -238,6 +237,7 @@ impl<'a, 'b> Allocator<'a, 'b> {
         };
         Assignment {
             pool: pool.name.to_owned(),
+            asked: self.service.request.pool.clone(),
             probing: addresses.iter().copied().filter(is_unproven).collect(),
             addresses,
             ports: held.ports.clone(),

@@ -112,8 +112,8 @@ fn warning(context: &Context<'_>, service: &Service, assignment: &Assignment) ->
     let orphans = text::join(orphans);
     let (cause, addresses) = if !orphans.is_empty() {
         (format!("{orphans} is no longer in AddressPool {}.", assignment.pool), orphans)
-    } else if let Some(name) = service.request.pool.as_ref().filter(|name| context.pools.get(name).is_none()) {
-        return Some(format!("Warning: the AddressPool that it names, {name}, does not exist."));
+    } else if let Some(name) = assignment.asked.as_ref().filter(|name| **name != assignment.pool) {
+        (format!("It names AddressPool {name}, which no longer has its address."), text::join(&assignment.addresses))
     } else {
         let why = home?.refusal(service, context.inputs.snapshot)?;
         (format!("AddressPool {} {why}", assignment.pool), text::join(&assignment.addresses))

@@ -102,9 +102,13 @@ fn inherited(context: &Context<'_>, service: &Service) -> Assignment {
     // A pool with a fault counts too: a typing mistake in it must not cost an address.
     let mut floating = context.pools.usable().chain(context.pools.all()).filter(|pool| pool.name != NODES_POOL);
     match floating.find(|pool| addresses.iter().any(|address| pool.contains(*address))) {
-        Some(pool) => {
-            Assignment { pool: pool.name.to_owned(), addresses, ports: service.wanted_ports(), ..Assignment::default() }
-        }
+        Some(pool) => Assignment {
+            pool: pool.name.to_owned(),
+            asked: service.request.pool.clone(),
+            addresses,
+            ports: service.wanted_ports(),
+            ..Assignment::default()
+        },
         None => Assignment { former: addresses, ..Assignment::default() },
     }
 }

@@ -87,8 +87,11 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
     services.sort_by_key(|service| service.seniority());
     let mut ledger = Ledger::open(&context, &services);
     services.retain(|service| service.is_served(inputs.settings.default_class));
-    // A named address has no substitute, so it is not given to a Service that would take any.
-    services.sort_by_key(|service| service.request.addresses.is_empty());
+    // A named or former address has no substitute, so it is not given to a Service that would take any.
+    services.sort_by_key(|service| {
+        let has_former = service.status.assignment.as_ref().is_some_and(|record| !record.former.is_empty());
+        (service.request.addresses.is_empty(), !has_former)
+    });
 
     let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
     let mut services: BTreeMap<_, _> = decisions.collect();

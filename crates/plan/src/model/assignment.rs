@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 pub struct Assignment {
     pub pool: String,
+    /// The pool that the Service named when it got `addresses`. Only naming another moves it, whatever the pools do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked: Option<String>,
     /// From the built-in pool: which ports it holds on which nodes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<NodeShare>,
@@ -88,7 +91,7 @@ mod tests {
         let stored = [
             r#"{"pool":"nodes","shares":[{"nodes":["a","b"],"ports":["TCP/80","UDP/53"]}],"provisionalUntil":60}"#,
             r#"{"pool":"nodes","delegated":true,"former":["192.0.2.7"]}"#,
-            r#"{"pool":"lan","addresses":["192.0.2.9","2001:db8::9"],"ports":["SCTP/9"],"probing":["192.0.2.9"],"l2":true,"bgp":true}"#,
+            r#"{"pool":"lan","asked":"old","addresses":["192.0.2.9","2001:db8::9"],"ports":["SCTP/9"],"probing":["192.0.2.9"],"l2":true,"bgp":true}"#,
         ];
         for message in stored {
             assert_eq!(Assignment::decode(message).unwrap().encode(), message);

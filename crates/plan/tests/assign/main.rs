@@ -1,0 +1,9 @@
+//! The controller's plan, as stories and as properties.
+
+#![cfg(test)]
+
+mod forwarding;
+mod nodes;
+mod pools;
+mod properties;
+mod world;

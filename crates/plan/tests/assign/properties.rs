@@ -1,0 +1,237 @@
+//! Random histories, in which the controller writes only part of each plan before the next change arrives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use moorlb_net::{Port, mix};
+use moorlb_plan::assign::Plan;
+use moorlb_plan::model::Assignment;
+use moorlb_plan::{Key, Snapshot};
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+use crate::world::World;
+
+const SERVICES: &[&str] = &["a", "b", "c", "d", "other/e"];
+const PORTS: &[&str] = &["TCP/80", "UDP/80", "TCP/443"];
+const POOLS: &[&str] = &["p", "q", "r"];
+const ENTRIES: &[&str] = &["10.0.0.1-10.0.0.2", "10.0.0.2/31", "10.0.0.9", "192.0.2.1-192.0.2.5", "fd00::/126", "junk"];
+
+#[derive(Clone, Debug)]
+enum Step {
+    Apply {
+        name: &'static str,
+        ports: Vec<&'static str>,
+        asks: Vec<(&'static str, &'static str)>,
+        dual: bool,
+    },
+    Delete(&'static str),
+    Pool {
+        name: &'static str,
+        entries: Vec<&'static str>,
+        priority: i32,
+        restricted: bool,
+    },
+    DeletePool(&'static str),
+    Node(u8),
+    AgentStops(u8),
+    Listen(u8),
+    /// Another controller empties every Service's `status.loadBalancer`.
+    StatusCleared,
+    Wait,
+}
+
+fn step(with_pools: bool) -> impl Strategy<Value = Step> {
+    let asks = vec![
+        ("moorlb.io/pool", "nodes"),
+        ("moorlb.io/forwarding", "junk"),
+        ("moorlb.io/pool", "p"),
+        ("moorlb.io/addresses", "10.0.0.2"),
+        ("moorlb.io/sharing-key", "k"),
+    ];
+    let asks = subsequence(asks[..if with_pools { 5 } else { 2 }].to_vec(), 0..=1 + usize::from(with_pools));
+    let apply = (select(SERVICES), subsequence(PORTS, 1..=2), asks, any::<bool>());
+    let pool = (select(POOLS), subsequence(ENTRIES, 1..=2), 0..2, prop::bool::weighted(0.2));
+    let pool_weight = u32::from(with_pools);
+    prop_oneof![
+        8 => apply.prop_map(|(name, ports, asks, dual)| Step::Apply { name, ports, asks, dual }),
+        2 => select(SERVICES).prop_map(Step::Delete),
+        4 * pool_weight => pool.prop_map(|(name, entries, priority, restricted)| Step::Pool { name, entries, priority, restricted }),
+        pool_weight => select(POOLS).prop_map(Step::DeletePool),
+        2 => (1..=3_u8).prop_map(Step::Node),
+        1 => (1..=3_u8).prop_map(Step::AgentStops),
+        1 => (1..=3_u8).prop_map(Step::Listen),
+        1 => Just(Step::StatusCleared),
+        1 => Just(Step::Wait),
+    ]
+}
+
+fn take(world: &mut World, step: &Step) {
+    match step.clone() {
+        Step::Apply { name, ports, asks, dual } => {
+            let families = if dual { json!(["IPv4", "IPv6"]) } else { json!(["IPv4"]) };
+            world.apply(name, &ports, json!({"annotations": BTreeMap::from_iter(asks), "ipFamilies": families}));
+        }
+        Step::Delete(name) => world.delete(name),
+        Step::Pool { name, entries, priority, restricted } => {
+            let namespaces = if restricted { vec!["other"] } else { vec![] };
+            world.pool(name, json!({"addresses": entries, "priority": priority, "namespaces": namespaces}));
+        }
+        Step::DeletePool(name) => drop(world.snapshot.pools.remove(name)),
+        Step::Node(number) => world.add_node(number),
+        Step::AgentStops(number) => drop(world.snapshot.agents.remove(&format!("n{number}"))),
+        Step::Listen(number) => world.listen(&format!("n{number}"), "0.0.0.0", 443),
+        Step::StatusCleared => world.snapshot.services.values_mut().for_each(|s| s.status.ingress = Default::default()),
+        Step::Wait => world.now += 100,
+    }
+}
+
+/// Each node name or address that a record holds, with each port on it.
+fn holdings(assignment: &Assignment) -> BTreeSet<(String, Port)> {
+    let floating = assignment.addresses.iter().map(|address| (address.to_string(), &assignment.ports));
+    let places = assignment.nodes().map(|(node, ports)| (node.to_owned(), ports)).chain(floating);
+    places.flat_map(|(place, ports)| ports.iter().map(move |port| (place.clone(), *port))).collect()
+}
+
+fn records(snapshot: &Snapshot) -> impl Iterator<Item = (&Key, &Assignment)> {
+    snapshot.services.values().filter_map(|service| Some((&service.key, service.assignment()?)))
+}
+
+fn assert_nothing_is_held_twice(world: &World) {
+    let mut holders = BTreeMap::new();
+    for (key, assignment) in records(&world.snapshot) {
+        for holding in holdings(assignment) {
+            assert_eq!(holders.insert(holding.clone(), key), None, "{key} also holds {holding:?}");
+        }
+    }
+}
+
+/// What the Service still wants and holds, it keeps. Only a host listener or its own request can take it away.
+fn assert_no_incumbent_is_evicted(world: &World, plan: &Plan, edited: &BTreeSet<Key>) {
+    for (key, before) in records(&world.snapshot) {
+        let (service, after) = (&world.snapshot.services[key], &plan.services[key].assignment);
+        let provisional =
+            before.provisional_until.is_some_and(|until| world.now < until) && !world.snapshot.pools.is_empty();
+        let asks = service.request.pool.is_some() || !service.request.addresses.is_empty();
+        if provisional || (asks && edited.contains(key)) {
+            continue;
+        }
+        for (place, port) in holdings(before).difference(&holdings(after)) {
+            let listened =
+                port.number == 443 && world.snapshot.reports.get(place).is_some_and(|r| !r.listeners.is_empty());
+            let dropped_family = place.contains(':') && service.families.len() == 1;
+            assert!(
+                listened || dropped_family || !service.wanted_ports().contains(port),
+                "{key} loses {port} on {place}"
+            );
+        }
+    }
+}
+
+/// A newly given address lies in its pool, is no node's, and joins only Services with the same key.
+fn assert_new_addresses_are_rightful(world: &World, plan: &Plan) {
+    let pools = moorlb_plan::pools::Pools::check(&world.snapshot);
+    let had = |key: &Key, address: &IpAddr| {
+        world.snapshot.services[key].assignment().is_some_and(|a| a.addresses.contains(address))
+    };
+    for (key, decision) in &plan.services {
+        for address in decision.assignment.addresses.iter().filter(|address| !had(key, address)) {
+            let (service, pool) = (&world.snapshot.services[key], pools.get(&decision.assignment.pool).unwrap());
+            assert!(pool.contains(*address) && pool.refusal(service, &world.snapshot).is_none(), "{key} got {address}");
+            assert!(world.snapshot.nodes.values().all(|node| !node.internal.contains(address)));
+            let others =
+                plan.services.iter().filter(|(other, d)| *other != key && d.assignment.addresses.contains(address));
+            for other in others.map(|(other, _)| &world.snapshot.services[other]) {
+                assert!(
+                    service.request.sharing_key.is_some() && service.request.sharing_key == other.request.sharing_key
+                );
+                assert_eq!(key.namespace(), other.key.namespace());
+            }
+        }
+    }
+}
+
+/// The snapshot's tables are sorted, so order can only enter through the lists inside objects.
+fn assert_order_does_not_matter(world: &World, plan: &Plan) {
+    let mut mirrored = world.clone();
+    mirrored.snapshot.services = world.snapshot.services.clone().into_iter().rev().collect();
+    for service in mirrored.snapshot.services.values_mut() {
+        service.ports.reverse();
+        let shares = service.status.assignment.iter_mut().flat_map(|assignment| {
+            assignment.shares.reverse();
+            &mut assignment.shares
+        });
+        shares.for_each(|share| share.nodes.reverse());
+    }
+    mirrored.snapshot.reports.values_mut().for_each(|report| report.listeners.reverse());
+    for (key, decision) in mirrored.plan().services {
+        let expected = &plan.services[&key];
+        assert_eq!((&decision.assignment, decision.reason), (&expected.assignment, expected.reason));
+        assert_eq!(decision.ingress.addresses, expected.ingress.addresses);
+    }
+}
+
+fn live(history: &[(Step, u64)]) {
+    let mut world = World::with_nodes(3);
+    // Services whose latest request has not been met yet.
+    let mut edited = BTreeSet::new();
+    for (step, luck) in history {
+        take(&mut world, step);
+        if let Step::Apply { name, .. } = step {
+            edited.insert(crate::world::key(name));
+        }
+        let plan = world.plan();
+        assert_no_incumbent_is_evicted(&world, &plan, &edited);
+        assert_new_addresses_are_rightful(&world, &plan);
+        assert_order_does_not_matter(&world, &plan);
+        for (index, (key, decision)) in (0..).zip(&plan.services) {
+            if !mix(luck ^ index).is_multiple_of(3) {
+                world.write(key, decision);
+                if decision.reason.is_ready() {
+                    edited.remove(key);
+                }
+                assert_nothing_is_held_twice(&world);
+            }
+        }
+    }
+    world.settle();
+    assert_nothing_is_held_twice(&world);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn node_ports_have_one_holder_who_keeps_them(history in prop::collection::vec((step(false), any::<u64>()), 1..30)) {
+        live(&history);
+    }
+
+    #[test]
+    fn addresses_are_never_duplicated_or_renumbered(history in prop::collection::vec((step(true), any::<u64>()), 1..40)) {
+        live(&history);
+    }
+
+    /// Services created in the same second, as one `kubectl apply` does, reach the controller in any order.
+    #[test]
+    fn the_order_of_arrival_does_not_matter(steps in prop::collection::vec(step(true), 1..12), seed: u64) {
+        let mut by_name = BTreeMap::new();
+        for step in steps {
+            if let Step::Apply { name, .. } | Step::Pool { name, .. } = step {
+                by_name.insert(name, step);
+            }
+        }
+        let plan_of = |steps: Vec<&Step>| {
+            let mut world = World::with_nodes(3);
+            for step in steps {
+                world.now = 0;
+                take(&mut world, step);
+            }
+            world.settle()
+        };
+        let mut shuffled: Vec<_> = (0..).zip(by_name.values()).collect();
+        shuffled.sort_by_key(|(index, _)| mix(seed ^ index));
+        prop_assert_eq!(plan_of(by_name.values().collect()), plan_of(shuffled.into_iter().map(|(_, step)| step).collect()));
+    }
+}
