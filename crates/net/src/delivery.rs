@@ -15,6 +15,8 @@ pub struct Delivery {
     pub routes: BTreeMap<Frontend, Route>,
     /// Pool addresses. No interface has them, so the node answers their ping and refuses their undeclared ports.
     pub floating: BTreeSet<IpAddr>,
+    /// Prefixes that this node attracts whole, without overlaps. It refuses their unused addresses.
+    pub aggregates: Vec<IpNet>,
     /// Where this node's own pods are. They count as inside the cluster and keep their address.
     pub pod_networks: Vec<IpNet>,
     /// The node's own addresses, at most one of each family.

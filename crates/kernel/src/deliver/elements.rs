@@ -43,6 +43,9 @@ impl Elements {
         for network in IpNet::aggregate(&delivery.pod_networks) {
             elements.insert(network.addr(), "pods", network.to_string(), None);
         }
+        for prefix in &delivery.aggregates {
+            elements.insert(prefix.addr(), "aggregates", prefix.to_string(), None);
+        }
         let same_node = delivery.node_addresses == other.node_addresses;
         for address in delivery.floating.iter().filter(|address| !(same_node && other.floating.contains(address))) {
             elements.insert(*address, "floating", address.to_string(), None);
