@@ -4,6 +4,7 @@
 
 mod conntrack;
 pub mod deliver;
+pub mod groups;
 pub mod host;
 pub mod links;
 pub mod listeners;
@@ -11,4 +12,6 @@ mod netlink;
 pub mod nft;
 pub mod packet;
 pub mod peering;
+pub mod ping;
+pub mod return_path;
 pub mod steer;

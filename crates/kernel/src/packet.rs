@@ -1,11 +1,8 @@
 //! A packet socket for ARP, neighbour discovery and MoorLB's own frames on one link.
 
-use std::collections::BTreeSet;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::task::{Context, Poll, ready};
 
-use moorlb_net::Mac;
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -13,11 +10,14 @@ use tokio::io::unix::AsyncFd;
 /// Enough for the answers to a few thousand probes sent at once. The kernel caps it at `rmem_max`.
 const BUFFER_BYTES: usize = 4 << 20;
 
+// Classic BPF instructions.
+pub(crate) const LOAD_BYTE: u16 = (libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16;
+pub(crate) const IF_EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
+pub(crate) const KEEP_BYTES: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
+
 /// Sends and receives whole Ethernet frames. The kernel drops all other traffic before it is copied.
 pub struct PacketSocket {
-    socket: AsyncFd<Socket>,
-    link: u32,
-    groups: BTreeSet<Mac>,
+    socket: Polled,
 }
 
 impl PacketSocket {
@@ -33,10 +33,7 @@ impl PacketSocket {
         // Network control: ahead of bulk traffic in the link's queue. Needs CAP_NET_ADMIN, and works without.
         let _ = socket.set_priority(7);
         socket.bind(&link_address(link, ether_type))?;
-        // SAFETY: `Socket` owns its descriptor, and nothing here closes or replaces it.
-        #[expect(unsafe_code, reason = "tokio has no safe way to poll a packet socket")]
-        let socket = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?;
-        Ok(Self { socket, link, groups: BTreeSet::new() })
+        Ok(Self { socket: Polled::new(socket)? })
     }
 
     /// Never waits: a frame that does not fit the queue is an error, as good as lost on the wire.
@@ -56,39 +53,29 @@ impl PacketSocket {
 
     /// Ready once for each batch of frames: call [`Self::receive`] until it has no more.
     pub fn poll_arrival(&self, context: &mut Context<'_>) -> Poll<()> {
-        if let Ok(mut guard) = ready!(self.socket.poll_read_ready(context)) {
+        self.socket.poll_arrival(context)
+    }
+}
+
+/// A non-blocking socket that the runtime watches for arrivals.
+pub(crate) struct Polled(AsyncFd<Socket>);
+
+impl Polled {
+    #[expect(unsafe_code, reason = "tokio has no safe way to poll a raw socket")]
+    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+        // SAFETY: `Socket` owns its descriptor, and nothing here closes or replaces it.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
+    }
+
+    pub(crate) fn get_ref(&self) -> &Socket {
+        self.0.get_ref()
+    }
+
+    pub(crate) fn poll_arrival(&self, context: &mut Context<'_>) -> Poll<()> {
+        if let Ok(mut guard) = ready!(self.0.poll_read_ready(context)) {
             guard.clear_ready();
         }
         Poll::Ready(())
-    }
-
-    /// Makes the interface accept exactly these multicast addresses on this socket's behalf.
-    pub fn listen_to(&mut self, groups: &BTreeSet<Mac>) -> io::Result<()> {
-        for group in &self.groups - groups {
-            self.membership(libc::PACKET_DROP_MEMBERSHIP, group)?;
-            self.groups.remove(&group);
-        }
-        for group in groups - &self.groups {
-            self.membership(libc::PACKET_ADD_MEMBERSHIP, group)?;
-            self.groups.insert(group);
-        }
-        Ok(())
-    }
-
-    #[expect(unsafe_code, reason = "neither socket2 nor rustix wraps PACKET_ADD_MEMBERSHIP")]
-    fn membership(&self, option: libc::c_int, Mac([a, b, c, d, e, f]): Mac) -> io::Result<()> {
-        let request = libc::packet_mreq {
-            mr_ifindex: self.link.cast_signed(),
-            mr_type: libc::PACKET_MR_MULTICAST as u16,
-            mr_alen: 6,
-            mr_address: [a, b, c, d, e, f, 0, 0],
-        };
-        let (value, length) = ((&raw const request).cast(), size_of_val(&request) as libc::socklen_t);
-        // SAFETY: `value` points to `length` initialised bytes that outlive the call.
-        match unsafe { libc::setsockopt(self.socket.as_raw_fd(), libc::SOL_PACKET, option, value, length) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
     }
 }
 
@@ -104,12 +91,9 @@ pub(crate) fn link_address(link: u32, ether_type: u16) -> SockAddr {
     unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as libc::socklen_t) }
 }
 
-/// Classic BPF. Frames for other hosts are dropped, which includes those of VLANs that this link is not in.
+/// Frames for other hosts are dropped, which includes those of VLANs that this link is not in.
 fn filter(ether_type: u16) -> Vec<SockFilter> {
-    const LOAD_BYTE: u16 = (libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16;
-    const IF_EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
     const IF_AT_LEAST: u16 = (libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K) as u16;
-    const KEEP_BYTES: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
     const PACKET_TYPE: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned();
     const NEXT_HEADER: u32 = 20;
     const ICMP_TYPE: u32 = 54;

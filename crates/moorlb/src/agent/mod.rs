@@ -4,12 +4,12 @@ mod bgp;
 mod cache;
 mod forwarder;
 pub(crate) mod host;
+mod l2;
 mod reporter;
 pub(crate) mod state_dir;
 
 pub(crate) use reporter::LEASE_DURATION;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +32,7 @@ use bgp::Bgp;
 use cache::Cache;
 use forwarder::Forwarder;
 use host::Host;
+use l2::L2;
 use reporter::Reporter;
 use state_dir::StateDir;
 
@@ -39,7 +40,7 @@ use state_dir::StateDir;
 const TICK: Duration = Duration::from_millis(500);
 
 /// Every file that an agent may leave in its state directory.
-pub(crate) const STATE_FILES: &[&str] = &[cache::FILE];
+pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_FILE];
 
 #[derive(Args)]
 #[group(skip)]
@@ -64,6 +65,7 @@ pub(crate) struct Agent {
     informed: bool,
     host: Host,
     forwarder: Forwarder,
+    l2: L2,
     bgp: Bgp,
     reporter: Reporter,
     cache: Cache,
@@ -94,6 +96,7 @@ impl Agent {
             informed,
             host: Host::new(),
             forwarder,
+            l2: L2::start(&cluster, state_dir.path()).await?,
             bgp: Bgp::new(&cluster),
             reporter,
             cache,
@@ -121,6 +124,7 @@ impl Agent {
                     true
                 }
                 _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
+                replan = self.l2.changed() => replan?,
                 () = self.bgp.changed() => false,
                 () = shutdown.requested() => break,
             };
@@ -134,6 +138,7 @@ impl Agent {
                 delivery = self.plan();
             }
             self.forwarder.apply(&delivery)?;
+            self.l2.announce();
             self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
             if self.watches.is_synced() {
                 self.report();
@@ -169,7 +174,8 @@ impl Agent {
         // A node whose Node was deleted still has pods and processes that call Services.
         let deleted = model::Node { name: name.clone(), ..model::Node::default() };
         let node = snapshot.nodes.get(name).unwrap_or(&deleted);
-        let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: &BTreeSet::new() };
+        self.l2.plan(snapshot, node);
+        let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: self.l2.silent() };
         let mut delivery = delivery::plan(snapshot, viewpoint);
         delivery.pod_networks.extend(&self.options.pod_networks);
         Arc::new(delivery)
@@ -181,6 +187,7 @@ impl Agent {
         let status = NodeReportStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             problem: self.forwarder.problem(),
+            l2: Some(self.l2.report()),
             bgp: self.bgp.report(),
             ..self.host.report(snapshot)
         };

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use moorlb_kernel::deliver;
+use moorlb_kernel::{deliver, return_path};
 
 use super::output;
 use crate::agent::state_dir::{self, StateDir};
@@ -20,6 +20,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     // A running agent would put everything back.
     let state_dir = StateDir::lock(&options.state)?;
     deliver::remove()?;
+    return_path::remove()?;
     state_dir.remove(STATE_FILES)?;
     output::print("Nothing of MoorLB is left on this node.\n")
 }

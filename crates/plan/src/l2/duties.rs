@@ -11,8 +11,9 @@ use moorlb_net::{Candidacies, Candidate, Family, Link, Links, Mac, ReturnPath};
 use super::links::{Wiring, describe};
 use super::standing::Terms;
 use crate::endpoints::Endpoints;
-use crate::model::{Key, Node, Service, Snapshot};
+use crate::model::{Key, Node, Snapshot};
 use crate::pools::Pools;
+use crate::steer::Fabric;
 
 /// The flaws that make up a candidate's tier, from the slightest to the gravest.
 const CORDONED: u8 = 1;
@@ -20,15 +21,6 @@ const NETWORK_UNAVAILABLE: u8 = 2;
 const NO_ENDPOINTS: u8 = 4;
 /// Of the Services that share the address, some exclude the node.
 const BARRED_BY_SOME: u8 = 8;
-
-/// A node, and what only its own agent knows.
-#[derive(Clone, Copy)]
-pub struct Viewpoint<'a> {
-    pub node: &'a Node,
-    pub links: &'a Links,
-    /// Whether the named node can hand a Service's packets to other nodes' pods with the client's address intact.
-    pub steers: &'a dyn Fn(&Service, &str) -> bool,
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Duties {
@@ -49,12 +41,13 @@ struct Kind<'a> {
     entries: Vec<usize>,
     subnets: Vec<IpNet>,
     /// Set if the Service itself tells nodes apart.
-    service: Option<&'a Key>,
+    service: Option<(&'a Key, IpAddr)>,
 }
 
-pub fn duties(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Duties {
-    let own = viewpoint.node.name.as_str();
-    let links = describe(snapshot, viewpoint.node, viewpoint.links);
+/// `own_links` are the node's links as they are now, which only its agent knows.
+pub fn duties(snapshot: &Snapshot, node: &Node, own_links: &Links) -> Duties {
+    let (own, fabric) = (node.name.as_str(), Fabric::of(snapshot));
+    let links = describe(snapshot, node, own_links);
     let wiring = Wiring::of(snapshot, Some((own, &links)));
     let (pools, endpoints) = (Pools::check(snapshot), Endpoints::of(snapshot));
     let node_addresses: HashSet<_> = snapshot.nodes.values().flat_map(Node::addresses).collect();
@@ -73,9 +66,9 @@ pub fn duties(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Duties {
         for &address in assignment.addresses.iter().filter(floats) {
             let terms = Terms::new(service, &spec, &wiring, address);
             let mut entries = terms.entries.iter().map(|(_, entry)| entry);
-            let link = terms.standing(viewpoint.node, &wiring).map(|standing| standing.link).ok();
+            let link = terms.standing(node, &wiring).map(|standing| standing.link).ok();
             let any_link = || entries.find_map(|entry| wiring.link(own, &terms.subnets, &entry.interfaces).ok());
-            let Some(link) = link.or_else(any_link).and_then(|port| viewpoint.links.named(&port.name)) else {
+            let Some(link) = link.or_else(any_link).and_then(|port| own_links.named(&port.name)) else {
                 continue;
             };
 
@@ -83,11 +76,14 @@ pub fn duties(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Duties {
                 pool: pools.home(assignment).map(|pool| pool.name),
                 entries: terms.entries.iter().map(|(position, _)| *position).collect(),
                 subnets: terms.subnets.clone(),
-                service: (service.local_policy || service.request.node_selector.is_some()).then_some(&service.key),
+                service: (service.local_policy || service.request.node_selector.is_some())
+                    .then_some((&service.key, address)),
             };
             let list = lists.entry(kind).or_insert_with(|| {
                 let with_endpoints = if service.local_policy { endpoints.nodes(service) } else { BTreeSet::new() };
-                candidates(snapshot, &wiring, &terms, &with_endpoints, |node| (viewpoint.steers)(service, node))
+                let steers =
+                    |entry: &str| with_endpoints.iter().any(|to| fabric.may_hand_over(service, address, entry, to));
+                candidates(snapshot, &wiring, &terms, &with_endpoints, steers)
             });
             let shared = duties.elections.entry(link.name.clone()).or_default().entry(address);
             shared.and_modify(|other| *other = merge(other, list)).or_insert_with(|| Arc::clone(list));
@@ -98,7 +94,7 @@ pub fn duties(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Duties {
     }
 
     let path = |((index, gateway), addresses)| {
-        let link = viewpoint.links.iter().find(|link| link.index == index)?.clone();
+        let link = own_links.iter().find(|link| link.index == index)?.clone();
         Some(ReturnPath { link, gateway, addresses })
     };
     duties.return_paths = returns.into_iter().filter_map(path).collect();

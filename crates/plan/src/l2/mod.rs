@@ -6,7 +6,7 @@ mod standing;
 #[cfg(test)]
 mod tests;
 
-pub use duties::{Duties, Viewpoint, duties};
+pub use duties::{Duties, duties};
 
 use std::collections::HashMap;
 use std::net::IpAddr;

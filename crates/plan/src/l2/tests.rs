@@ -80,13 +80,13 @@ impl Cluster {
         self.0.reports.get_mut(node).unwrap().l2.as_mut().unwrap()
     }
 
-    fn duties(&self, node: &str, steers: bool) -> Duties {
-        duties(&self.0, Viewpoint { node: &self.0.nodes[node], links: &links(node), steers: &|_, _| steers })
+    fn duties(&self, node: &str) -> Duties {
+        duties(&self.0, &self.0.nodes[node], &links(node))
     }
 
     /// `link: node/tier/preference ...` for the first address, as node a sees it.
-    fn line(&self, steers: bool) -> String {
-        let duties = self.duties("a", steers);
+    fn line(&self) -> String {
+        let duties = self.duties("a");
         let Some((link, candidacies)) = duties.elections.first_key_value() else { return String::new() };
         let list = candidacies.values().next().unwrap().iter();
         let list: Vec<_> = list.map(|c| format!("{}/{}/{}", duties.names[&c.mac], c.tier, c.preference)).collect();
@@ -109,14 +109,14 @@ fn an_address_belongs_to_its_subnets_link_or_else_the_main_one() {
     for (address, line) in [("192.0.2.240", all), ("10.9.0.240", "eth1: a/0/0 b/0/0"), ("203.0.113.1", all)] {
         let mut cluster = Cluster::new(&[]);
         cluster.service("web", address, &[]);
-        assert_eq!(cluster.line(false), line);
-        assert_eq!(cluster.duties("c", false).elections.is_empty(), line != all);
+        assert_eq!(cluster.line(), line);
+        assert_eq!(cluster.duties("c").elections.is_empty(), line != all);
     }
 }
 
 #[test]
 fn pods_links_are_not_reported() {
-    let names: Vec<_> = Cluster::new(&[]).duties("a", false).links.into_iter().map(|link| link.name).collect();
+    let names: Vec<_> = Cluster::new(&[]).duties("a").links.into_iter().map(|link| link.name).collect();
     assert_eq!(names, ["eth0", "eth1"]);
 }
 
@@ -129,7 +129,7 @@ fn announcements_add_up_and_weigh_nodes() {
         json!({"serviceSelectors": [named("other")]}),
     ]);
     cluster.service("web", "192.0.2.240", &[]);
-    assert_eq!(cluster.line(false), "eth0: b/0/10 c/0/0");
+    assert_eq!(cluster.line(), "eth0: b/0/10 c/0/0");
 }
 
 #[test]
@@ -137,16 +137,22 @@ fn under_local_a_node_without_endpoints_ranks_below_a_cordoned_one_unless_it_ste
     let mut cluster = Cluster::new(&[]);
     cluster.service("web", "192.0.2.240", &["b", "c"]);
     cluster.node("c").cordoned = true;
-    assert_eq!(cluster.line(false), "eth0: a/4/0 b/0/1 c/1/1");
-    assert_eq!(cluster.line(true), "eth0: a/0/0 b/0/1 c/1/1");
+    assert_eq!(cluster.line(), "eth0: a/4/0 b/0/1 c/1/1");
 
-    let (duties, mac) = (cluster.duties("b", false), |node| links(node).0[0].mac.unwrap());
+    let (duties, mac) = (cluster.duties("b"), |node| links(node).0[0].mac.unwrap());
     let reason = |from| duties.handover_reason("eth0", [192, 0, 2, 240].into(), from, mac("b"));
     assert_eq!(
         [mac("a"), mac("c"), Mac([4; 6])].map(reason),
         [MoveReason::FollowedEndpoints, MoveReason::HolderCordoned, MoveReason::HolderIneligible]
     );
     assert_eq!(duties.watched.into_values().collect::<Vec<_>>(), ["c"]);
+
+    for node in NAMES {
+        let eth0 = &links(node).0[0];
+        let uplink = json!({"name": "eth0", "mac": eth0.mac, "addresses": eth0.addresses});
+        cluster.0.reports.get_mut(node).unwrap().steer = from_value(json!({"links": [uplink]})).unwrap();
+    }
+    assert_eq!(cluster.line(), "eth0: a/0/0 b/0/1 c/1/1");
 }
 
 #[test]
@@ -154,14 +160,14 @@ fn a_shared_address_goes_where_every_service_works() {
     let mut cluster = Cluster::new(&[]);
     cluster.service("tcp", "192.0.2.240", &["a", "b"]);
     cluster.service("udp", "192.0.2.240", &["b", "c"]);
-    assert_eq!(cluster.line(false), "eth0: a/4/1 b/0/1 c/4/1");
+    assert_eq!(cluster.line(), "eth0: a/4/1 b/0/1 c/4/1");
 }
 
 #[test]
 fn a_nodes_own_address_is_never_announced() {
     let mut cluster = Cluster::new(&[]);
     cluster.service("web", "192.0.2.98", &[]);
-    assert_eq!(cluster.line(false), "");
+    assert_eq!(cluster.line(), "");
 }
 
 #[test]
@@ -187,7 +193,7 @@ fn only_a_link_without_the_default_route_gets_a_return_path() {
     let mut cluster = Cluster::new(&[json!({"gateways": ["192.0.2.1", "10.9.0.1"]})]);
     cluster.service("main", "192.0.2.240", &[]);
     cluster.service("side", "10.9.0.240", &[]);
-    let [path] = &cluster.duties("a", false).return_paths[..] else { panic!("not one path") };
+    let [path] = &cluster.duties("a").return_paths[..] else { panic!("not one path") };
     assert_eq!((path.link.name.as_str(), path.gateway), ("eth1", [10, 9, 0, 1].into()));
     assert_eq!(path.addresses, [[10, 9, 0, 240].into()].into());
 }

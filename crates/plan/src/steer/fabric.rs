@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use moorlb_api::steer::{Reach, SteerReport, Uplink};
 use moorlb_net::{Family, Link, Links, Mac};
 
-use crate::model::{Key, Node, Snapshot};
+use crate::model::{Key, Node, Service, Snapshot};
 
 /// Enough for any real link; it bounds the report of one that has a whole range assigned.
 const MAX_ADDRESSES: usize = 16;
@@ -114,6 +114,14 @@ impl<'a> Fabric<'a> {
         } else {
             Err(Obstacle::Probing)
         }
+    }
+
+    /// Whether `entry` hands the Service's packets for `address` to `target`, unless a probe still to come says no.
+    pub fn may_hand_over(&self, service: &Service, address: IpAddr, entry: &'a str, target: &'a str) -> bool {
+        let way = self.entrance(entry, address).and_then(|port| self.reaches(port, target, Family::of(address)));
+        service.assignment().is_some_and(|held| !held.delegated && super::spread::hands_over(service, held))
+            && self.steers(entry, &service.key).is_ok()
+            && matches!(way, Ok(()) | Err(Obstacle::Probing))
     }
 
     /// Whether the node has room for this Service.

@@ -1,0 +1,205 @@
+//! Sends replies back through the link that a floating address is on, where the default route leaves by another.
+//!
+//! A reply is routed before its source is translated back, so no rule can match it by address. Instead nftables
+//! marks the connections that came in by the link, and the mark selects a routing table of MoorLB's own.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::io;
+use std::net::IpAddr;
+
+use futures::TryStreamExt;
+use moorlb_net::{Family, Link, ReturnPath};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::link::{AfSpecInet, AfSpecUnspec, LinkAttribute, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteScope};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
+
+use crate::links::{self, OWN_PROTOCOL};
+use crate::nft::{self, TABLE};
+
+/// The bits of the packet mark that number the path. kube-proxy, the common CNIs and Tailscale use higher ones.
+const PATH_BITS: u32 = 0x3f;
+/// The bit of the connection mark that says that the connection came in by its address's link.
+const CAME_BY_LINK: u32 = 0x40;
+/// A path's routing table is this plus its number.
+const FIRST_TABLE: u32 = 1_090_000;
+const SKIP_PRIORITY: u32 = 1090;
+const LOOKUP_PRIORITY: u32 = 1091;
+const END_PRIORITY: u32 = 1092;
+/// Any value but 0 turns `src_valid_mark` on. This one also records who did.
+const OUR_SETTING: i32 = OWN_PROTOCOL as i32;
+
+/// Makes the kernel have exactly these paths. With none, nothing of this module is left.
+pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
+    let paths: Vec<_> = (1..=PATH_BITS).zip(paths).collect();
+    let handle = links::connect()?;
+    let old_rules = own_rules(&handle).await?;
+    // Rules are added first and removed last, so without them there is nothing else.
+    if paths.is_empty() && old_rules.is_empty() {
+        return Ok(());
+    }
+    let rules: Vec<_> = paths.iter().flat_map(|(number, path)| rules(*number, path)).collect();
+    for rule in &rules {
+        let mut request = handle.rule().add();
+        *request.message_mut() = rule.clone();
+        unless(libc::EEXIST, request.execute().await)?;
+    }
+    set_routes(&handle, paths.iter().flat_map(|(number, path)| routes(*number, path)).collect()).await?;
+    let ipv4_links = paths.iter().filter(|(_, path)| path.gateway.is_ipv4()).map(|(_, path)| path.link.index);
+    validate_sources_by_mark(&handle, ipv4_links.collect()).await?;
+    let script = script(&paths);
+    tokio::task::spawn_blocking(move || nft::commit(&script)).await?.map_err(io::Error::other)?;
+    for old in old_rules {
+        let is_old = |rule: &RuleMessage| {
+            rule.header.family == old.header.family && rule.attributes.iter().all(|one| old.attributes.contains(one))
+        };
+        if !rules.iter().any(is_old) {
+            unless(libc::ENOENT, handle.rule().del(old).execute().await)?;
+        }
+    }
+    Ok(())
+}
+
+/// Removes every path. It blocks, and may be called with or without a runtime.
+pub fn remove() -> io::Result<()> {
+    let work = || tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(apply(&[]));
+    std::thread::spawn(work).join().map_err(|_| io::Error::other("removing the return paths failed"))?
+}
+
+/// Requests are marked too, for the reverse path filter, and lose the mark before a tunnel could route by it.
+fn script(paths: &[(u32, &ReturnPath)]) -> String {
+    let removal = format!("table inet {TABLE}\ndelete table inet {TABLE}\n");
+    if paths.is_empty() {
+        return removal;
+    }
+    let (mut sets, mut requests, mut replies, mut unmark) = <(String, String, String, String)>::default();
+    let cleared = format!("meta mark set meta mark & {:#x}", !PATH_BITS);
+    for (number, path) in paths {
+        let (ip, kind) = if path.gateway.is_ipv4() { ("ip", "ipv4_addr") } else { ("ip6", "ipv6_addr") };
+        let addresses: Vec<_> = path.addresses.iter().map(IpAddr::to_string).collect();
+        let ours = format!("ct original {ip} daddr @path{number}");
+        let arrives = format!("meta iif {} ct direction original {ours}", path.link.index);
+        let _ = writeln!(sets, "set path{number} {{ type {kind}; elements = {{ {} }}; }}", addresses.join(", "));
+        let _ = writeln!(requests, "{arrives} ct mark set ct mark | {CAME_BY_LINK} {cleared} | {number}");
+        let _ = writeln!(replies, "ct direction reply ct mark & {CAME_BY_LINK} != 0 {ours} {cleared} | {number}");
+        let _ = writeln!(unmark, "{arrives} {cleared}");
+    }
+    let chain = |hook: &str, kind: &str, rules: &str| {
+        format!("chain {hook} {{\ntype {kind} hook {hook} priority mangle; policy accept;\n{rules}}}\n")
+    };
+    let chains = [
+        chain("prerouting", "filter", &(requests + &replies)),
+        chain("output", "route", &replies),
+        chain("forward", "filter", &unmark),
+        chain("input", "filter", &unmark),
+    ];
+    format!("{removal}table inet {TABLE} {{\n{sets}{}}}\n", chains.concat())
+}
+
+/// Marked packets use the path's table, except the requests, which skip it.
+fn rules(number: u32, path: &ReturnPath) -> [RuleMessage; 3] {
+    use RuleAttribute::{FwMark, FwMask, Goto, Iifname, Priority, Protocol, Table};
+    let rule = |action, priority, mut attributes: Vec<_>| {
+        let mut rule = RuleMessage::default();
+        (rule.header.family, rule.header.action) = (kernel_family(Family::of(path.gateway)), action);
+        attributes.extend([Priority(priority), Protocol(OWN_PROTOCOL.into())]);
+        rule.attributes = attributes;
+        rule
+    };
+    let marked = |more: &[RuleAttribute]| [&[FwMark(number), FwMask(PATH_BITS)], more].concat();
+    [
+        rule(RuleAction::Nop, END_PRIORITY, Vec::new()),
+        rule(RuleAction::Goto, SKIP_PRIORITY, marked(&[Iifname(path.link.name.clone()), Goto(END_PRIORITY)])),
+        rule(RuleAction::ToTable, LOOKUP_PRIORITY, marked(&[Table(FIRST_TABLE + number)])),
+    ]
+}
+
+fn routes(number: u32, path: &ReturnPath) -> Vec<RouteMessage> {
+    let route = || {
+        let route = RouteMessageBuilder::<IpAddr>::new().table_id(FIRST_TABLE + number);
+        route.protocol(OWN_PROTOCOL.into()).output_interface(path.link.index)
+    };
+    let subnets = path.link.addresses.iter().filter(|own| own.addr().is_ipv4() == path.gateway.is_ipv4());
+    let on_link =
+        subnets.map(|own| route().scope(RouteScope::Link).destination_prefix(own.network(), own.prefix_len()));
+    on_link.chain([route().gateway(path.gateway)]).flatten().map(RouteMessageBuilder::build).collect()
+}
+
+async fn set_routes(handle: &Handle, routes: Vec<RouteMessage>) -> io::Result<()> {
+    let identity = |route: &RouteMessage| {
+        let table = route.attributes.iter().find(|one| matches!(one, RouteAttribute::Table(_)));
+        let destination = route.attributes.iter().find(|one| matches!(one, RouteAttribute::Destination(_)));
+        (route.header.address_family, route.header.destination_prefix_length, table.cloned(), destination.cloned())
+    };
+    let wanted: Vec<_> = routes.iter().map(identity).collect();
+    for route in routes {
+        handle.route().add(route).replace().execute().await.map_err(io::Error::other)?;
+    }
+    let all = handle.route().get(RouteMessage::default()).execute();
+    let is_stale = |route: &RouteMessage| {
+        route.header.protocol == RouteProtocol::from(OWN_PROTOCOL) && !wanted.contains(&identity(route)) && {
+            let ours = FIRST_TABLE..=FIRST_TABLE + PATH_BITS;
+            route.attributes.iter().any(|one| matches!(one, RouteAttribute::Table(table) if ours.contains(table)))
+        }
+    };
+    let stale = all.try_filter(|route| std::future::ready(is_stale(route))).try_collect::<Vec<_>>();
+    for mut route in stale.await.map_err(io::Error::other)? {
+        // The kernel reports a dead link in the flags, and refuses them in a request.
+        route.header.flags = Default::default();
+        unless(libc::ESRCH, handle.route().del(route).execute().await)?;
+    }
+    Ok(())
+}
+
+/// A strict reverse path filter would drop the requests, unless it may consider their mark.
+async fn validate_sources_by_mark(handle: &Handle, wanted: BTreeSet<u32>) -> io::Result<()> {
+    for Link { index, name, .. } in links::read().await?.0 {
+        let setting = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/src_valid_mark"));
+        let value = match setting.ok().and_then(|text| text.trim().parse().ok()) {
+            Some(0) if wanted.contains(&index) => OUR_SETTING,
+            Some(OUR_SETTING) if !wanted.contains(&index) => 0,
+            _ => continue,
+        };
+        // Through netlink, because /proc/sys is read-only in a container.
+        let mut message = LinkMessage::default();
+        message.header.index = index;
+        message.attributes.push(LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet(vec![source_validation(value)])]));
+        handle.link().set(message).execute().await.map_err(io::Error::other)?;
+    }
+    Ok(())
+}
+
+/// Written by hand, because the codec's own request leaves out values of 0.
+fn source_validation(value: i32) -> AfSpecInet {
+    const IFLA_INET_CONF: u16 = 1;
+    const IPV4_DEVCONF_SRC_VMARK: u16 = 24;
+    let nested = [&8_u16.to_ne_bytes()[..], &IPV4_DEVCONF_SRC_VMARK.to_ne_bytes(), &value.to_ne_bytes()].concat();
+    AfSpecInet::Other(rtnetlink::packet_core::DefaultNla::new(IFLA_INET_CONF, nested))
+}
+
+async fn own_rules(handle: &Handle) -> io::Result<Vec<RuleMessage>> {
+    let mut rules = Vec::new();
+    for (version, family) in [(IpVersion::V4, Family::V4), (IpVersion::V6, Family::V6)] {
+        let all: Vec<_> = handle.rule().get(version).execute().try_collect().await.unwrap_or_default();
+        let is_own = |rule: &RuleMessage| {
+            rule.header.family == kernel_family(family)
+                && rule.attributes.contains(&RuleAttribute::Protocol(OWN_PROTOCOL.into()))
+        };
+        rules.extend(all.into_iter().filter(is_own));
+    }
+    Ok(rules)
+}
+
+fn kernel_family(family: Family) -> AddressFamily {
+    if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+/// Passes over the one error which means that the work was already done.
+fn unless(errno: i32, result: Result<(), rtnetlink::Error>) -> io::Result<()> {
+    match result {
+        Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -errno => Ok(()),
+        other => other.map_err(io::Error::other),
+    }
+}

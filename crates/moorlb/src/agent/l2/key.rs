@@ -1,0 +1,52 @@
+//! The heartbeat key: from its Secret, or from the state directory while the API server is away.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::runtime::{WatchStreamExt, watcher};
+use moorlb_announce::l2::frame::Key;
+use moorlb_api::names::{KEY_FIELD, KEY_SECRET};
+use tokio::sync::watch;
+
+use crate::agent::state_dir;
+use crate::cluster::Cluster;
+
+pub(crate) const FILE: &str = "heartbeat.key";
+const SHORTEST: usize = 16;
+
+/// A Secret that is deleted or emptied leaves the last key in force.
+pub(super) fn follow(cluster: &Cluster, state_dir: &Path) -> watch::Receiver<Option<Key>> {
+    let path = state_dir.join(FILE);
+    let cached = std::fs::read(&path).ok().filter(|secret| secret.len() >= SHORTEST);
+    let (sender, receiver) = watch::channel(cached.map(|secret| Key::new(&secret)));
+    tokio::spawn(watch_secret(cluster.own(), path, sender));
+    receiver
+}
+
+async fn watch_secret(secrets: Api<Secret>, path: PathBuf, sender: watch::Sender<Option<Key>>) {
+    let config = watcher::Config::default().fields(&format!("metadata.name={KEY_SECRET}")).timeout(60);
+    let mut versions = watcher(secrets, config).applied_objects().boxed();
+    let mut failing = false;
+    while let Some(version) = versions.next().await {
+        let was_failing = std::mem::replace(&mut failing, version.is_err());
+        match version.map(|secret| secret.data.unwrap_or_default().remove(KEY_FIELD).unwrap_or_default().0) {
+            Ok(secret) if secret.len() >= SHORTEST => {
+                sender.send_replace(Some(Key::new(&secret)));
+                if let Err(error) = state_dir::replace(&path, |file| file.write_all(&secret)) {
+                    tracing::warn!(%error, "cannot save the heartbeat key, so a restart will need the API server");
+                }
+            }
+            Ok(_) => tracing::warn!("Secret {KEY_SECRET} needs {SHORTEST} bytes or more in data.{KEY_FIELD}"),
+            Err(error) => {
+                if !was_failing && sender.borrow().is_none() {
+                    tracing::warn!(%error, "cannot read Secret {KEY_SECRET}; trying again");
+                }
+                tokio::time::sleep(Duration::from_secs(1).mul_f64(1.0 + rand::random::<f64>())).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! One link that has carrier: its sockets and, if floating addresses belong to it, its election.
+
+use std::io;
+use std::net::IpAddr;
+use std::task::{Context, Poll};
+
+use moorlb_announce::l2::election::{Election, Memory};
+use moorlb_announce::l2::frame::{self, Key};
+use moorlb_announce::l2::neighbor::{self, Body, Message, solicited_node_group};
+use moorlb_announce::l2::{Packet, Time};
+use moorlb_kernel::groups::Groups;
+use moorlb_kernel::packet::PacketSocket;
+use moorlb_net::{Candidacies, Link};
+
+/// Frames read from one socket before the timers get their turn, so that a flood stops no heartbeat.
+const BATCH: usize = 512;
+
+pub(super) struct Segment {
+    pub link: Link,
+    pub election: Option<Election>,
+    candidacies: Candidacies,
+    groups: Groups,
+    arp: PacketSocket,
+    ndp: PacketSocket,
+    agents: PacketSocket,
+}
+
+impl Segment {
+    pub(super) fn open(link: &Link) -> io::Result<Self> {
+        Ok(Self {
+            link: link.clone(),
+            election: None,
+            candidacies: Candidacies::new(),
+            groups: Groups::new(link.index),
+            arp: PacketSocket::open(link.index, neighbor::ETHER_TYPE_ARP)?,
+            ndp: PacketSocket::open(link.index, neighbor::ETHER_TYPE_IPV6)?,
+            agents: PacketSocket::open(link.index, frame::ETHER_TYPE)?,
+        })
+    }
+
+    /// Takes the link's new state. Returns false if the segment cannot go on with it.
+    pub(super) fn follow(&mut self, link: &Link) -> bool {
+        let same = link.up && (link.index, link.mac) == (self.link.index, self.link.mac);
+        if same && *link != self.link {
+            self.link = link.clone();
+            self.election.iter_mut().for_each(|election| election.set_link(link.clone()));
+        }
+        same
+    }
+
+    /// Starts the election from `memory` or, if it runs, gives it the new candidates.
+    pub(super) fn contest(&mut self, candidacies: &Candidacies, memory: Option<&Memory>, now: Time) {
+        match &mut self.election {
+            Some(_) if *candidacies == self.candidacies => return,
+            Some(election) => election.set_candidacies(candidacies.clone()),
+            None if candidacies.is_empty() && memory.is_none() => return,
+            None => {
+                let (link, memory) = (self.link.clone(), memory.cloned().unwrap_or_default());
+                self.election = Some(Election::new(link, candidacies.clone(), memory, rand::random(), now));
+            }
+        }
+        self.candidacies = candidacies.clone();
+        // Standbys join too, so that switches already send them solicitations when they take over.
+        let group =
+            |address: &IpAddr| if let IpAddr::V6(v6) = address { Some(solicited_node_group(*v6)) } else { None };
+        if let Err(error) = self.groups.set(candidacies.keys().filter_map(group).collect()) {
+            tracing::warn!(link = self.link.name, %error, "cannot listen for IPv6 solicitations: is IPv6 enabled?");
+        }
+    }
+
+    pub(super) fn poll_arrival(&self, context: &mut Context<'_>) -> Poll<()> {
+        let arrivals = [&self.arp, &self.ndp, &self.agents].map(|socket| socket.poll_arrival(context));
+        if arrivals.iter().any(Poll::is_ready) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Reads what has arrived, and shows ARP and NDP to `overhear` too. Returns whether there may be more.
+    pub(super) fn receive(&mut self, key: Option<&Key>, now: Time, mut overhear: impl FnMut(&Message)) -> bool {
+        let (mut buffer, mut more) = ([0; 1514], false);
+        for socket in [&self.agents, &self.arp, &self.ndp] {
+            more |= (0..BATCH).all(|_| {
+                let Some(length) = socket.receive(&mut buffer) else { return false };
+                let Some(packet) = Packet::decode(&buffer[..length], key) else { return true };
+                if let Packet::Neighbor(message) = &packet {
+                    overhear(message);
+                }
+                self.election.iter_mut().for_each(|election| election.receive(&packet, now));
+                true
+            });
+        }
+        more
+    }
+
+    /// Runs the election's timers, sends what it has to say, and returns its next deadline.
+    pub(super) fn tick(&mut self, key: Option<&Key>, now: Time) -> Option<Time> {
+        let (election, key) = (self.election.as_mut()?, key?);
+        let deadline = election.tick(now);
+        for packet in election.take_packets() {
+            match packet {
+                Packet::Neighbor(message) => self.send(&message),
+                Packet::Agent(frame) => transmit(&self.agents, &frame.encode(key)),
+            }
+        }
+        deadline
+    }
+
+    pub(super) fn send(&self, message: &Message) {
+        let (Body::Ask { target: address, .. } | Body::Answer { address, .. } | Body::Announce { address, .. }) =
+            message.body;
+        transmit(if address.is_ipv4() { &self.arp } else { &self.ndp }, &message.encode());
+    }
+}
+
+/// A frame that cannot be sent is one more that the link has lost.
+fn transmit(socket: &PacketSocket, frame: &[u8]) {
+    if let Err(error) = socket.send(frame) {
+        tracing::trace!(%error, "dropped a frame");
+    }
+}

@@ -1,0 +1,97 @@
+//! Probes the nodes that this one forwards to: by ARP or NDP on a shared link, by ping beyond a router.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::task::{Context, Poll};
+
+use moorlb_announce::l2::Time;
+use moorlb_announce::l2::liveness::{Liveness, Reach};
+use moorlb_announce::l2::neighbor::Message;
+use moorlb_kernel::ping::Pinger;
+use moorlb_net::{Family, Links, Mac};
+
+use super::segment::Segment;
+
+#[derive(Default)]
+pub(super) struct Watchman {
+    liveness: Liveness,
+    nodes: BTreeMap<IpAddr, Watched>,
+    /// Where each node answered its last probe. One that did not is asked by broadcast, in case its MAC has changed.
+    macs: BTreeMap<IpAddr, Mac>,
+    pingers: BTreeMap<Family, Pinger>,
+}
+
+struct Watched {
+    name: String,
+    /// The link that it is a neighbour on.
+    link: Option<String>,
+}
+
+impl Watchman {
+    pub(super) fn watch(&mut self, nodes: &BTreeMap<IpAddr, String>, links: &Links) {
+        let watched = |(address, name): (&IpAddr, &String)| {
+            (*address, Watched { name: name.clone(), link: links.facing(*address).map(|link| link.name.clone()) })
+        };
+        self.nodes = nodes.iter().map(watched).collect();
+        self.macs.retain(|address, _| nodes.contains_key(address));
+        let routed = self.nodes.iter().filter(|(_, node)| node.link.is_none());
+        let families: BTreeSet<_> = routed.map(|(address, _)| Family::of(*address)).collect();
+        // Without a socket those nodes never answer, and so are never taken for dead.
+        let open = |family| Some((family, self.pingers.remove(&family).or_else(|| Pinger::open(family).ok())?));
+        self.pingers = families.into_iter().filter_map(open).collect();
+    }
+
+    /// The names of the links that need a segment.
+    pub(super) fn links(&self) -> impl Iterator<Item = &String> {
+        self.nodes.values().flat_map(|node| &node.link)
+    }
+
+    /// Starts probing, leaving out the neighbours on `unusable` links, whose silence would be our own fault.
+    pub(super) fn begin(&mut self, unusable: &BTreeSet<String>) {
+        let reach = |(address, node): (&IpAddr, &Watched)| match &node.link {
+            Some(link) => (!unusable.contains(link)).then_some((*address, Reach::Neighbor)),
+            None => Some((*address, Reach::Routed)),
+        };
+        self.liveness.watch(&self.nodes.iter().filter_map(reach).collect());
+    }
+
+    pub(super) fn overhear(&mut self, message: &Message, now: Time) {
+        if let Some((address, mac)) = message.binding().filter(|(address, _)| self.nodes.contains_key(address)) {
+            self.liveness.heard(address, now);
+            self.macs.insert(address, mac);
+        }
+    }
+
+    /// Probes the node out of turn.
+    pub(super) fn suspect(&mut self, name: &str, now: Time) {
+        if let Some((address, _)) = self.nodes.iter().find(|(_, node)| node.name == name) {
+            self.liveness.suspect(*address, now);
+        }
+    }
+
+    pub(super) fn poll_arrival(&self, context: &mut Context<'_>) -> Poll<()> {
+        let arrivals = self.pingers.values().filter(|pinger| pinger.poll_arrival(context).is_ready());
+        if arrivals.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Sends the probes that are due, and returns the next deadline.
+    pub(super) fn tick(&mut self, segments: &BTreeMap<String, Segment>, now: Time) -> Option<Time> {
+        for pinger in self.pingers.values() {
+            std::iter::from_fn(|| pinger.receive()).take(1024).for_each(|address| self.liveness.heard(address, now));
+        }
+        for address in self.liveness.tick(now) {
+            if let Some(link) = self.nodes.get(&address).and_then(|node| node.link.as_ref()) {
+                let Some(segment) = segments.get(link) else { continue };
+                let to = self.macs.remove(&address).unwrap_or(Mac::BROADCAST);
+                Message::knock(&segment.link, to, address).iter().for_each(|knock| segment.send(knock));
+            } else if let Some(pinger) = self.pingers.get(&Family::of(address)) {
+                pinger.send(address).ok();
+            }
+        }
+        self.liveness.next_deadline()
+    }
+
+    pub(super) fn silent(&self) -> BTreeSet<String> {
+        self.liveness.silent().iter().filter_map(|address| Some(self.nodes.get(address)?.name.clone())).collect()
+    }
+}
