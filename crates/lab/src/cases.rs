@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use crate::sandbox::Sandbox;
-use crate::{Lab, lock};
+use crate::{Api, Lab, lock};
 
 /// A name and a body: see [`cases!`](crate::cases!).
 pub type Case<'a> = (&'a str, &'a dyn Fn(&Lab));
@@ -25,16 +25,17 @@ impl Lab {
     #[track_caller]
     pub fn run_cases(&self, cases: &[Case]) {
         let wanted = std::env::var("LAB_CASE").unwrap_or_default();
+        let api = self.control_plane.as_ref().map(|control_plane| &control_plane.api);
         let mut failed = Vec::new();
         for (name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
-            let (pods, objects, start) = (lock(&self.pods).len(), self.api().created_count(), Instant::now());
+            let (pods, objects, start) = (lock(&self.pods).len(), api.map_or(0, Api::created_count), Instant::now());
             let passed = catch_unwind(AssertUnwindSafe(|| case(self))).is_ok();
             eprintln!("case {name} ... {} ({:.1?})", if passed { "ok" } else { "FAILED" }, start.elapsed());
             if !passed {
                 self.sandbox.report_failure();
                 failed.push(name);
             }
-            self.api().delete_created_since(objects);
+            api.inspect(|api| api.delete_created_since(objects));
             let leftovers = lock(&self.pods).split_off(pods);
             leftovers.iter().for_each(|pod| pod.delete());
         }

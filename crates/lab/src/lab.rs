@@ -35,7 +35,7 @@ pub struct Lab {
     pub(crate) pods: Mutex<Vec<Pod>>,
     pub(crate) installed: Once,
     pub(crate) sandbox: Arc<Sandbox>,
-    control_plane: Option<ControlPlane>,
+    pub(crate) control_plane: Option<ControlPlane>,
     pod_numbers: Mutex<HashMap<String, u8>>,
     lan_count: AtomicU8,
     lan: Lan,

@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 pub(super) async fn serve(address: SocketAddr, metrics: Metrics) -> Result<()> {
     let listener = TcpListener::bind(address).await;
     let listener =
-        listener.map_err(|error| anyhow!("cannot serve metrics at {address} ({error}): change --metrics"))?;
+        listener.map_err(|error| anyhow!("cannot serve metrics at {address} ({error}): change --metrics-address"))?;
     let mut registry = Registry::with_prefix("moorlb");
     registry.register_collector(Box::new(metrics));
     let registry = Arc::new(registry);

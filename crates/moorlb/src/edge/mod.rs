@@ -83,7 +83,7 @@ impl Edge {
         let settings = options.proxy();
         let proxy = Proxy::start(settings)
             .map_err(|error| anyhow!("cannot start the proxy ({error}): lower --threads, or raise ulimit -n"))?;
-        if let Some(address) = options.metrics {
+        if let Some(address) = options.metrics_address {
             metrics::serve(address, proxy.metrics()).await?;
         }
         let addresses =

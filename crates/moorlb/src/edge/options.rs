@@ -26,7 +26,7 @@ pub(crate) struct Options {
     listen: Vec<IpAddr>,
     /// Serve /metrics and /healthz here
     #[arg(long, value_name = "ADDR:PORT")]
-    pub(super) metrics: Option<SocketAddr>,
+    pub(super) metrics_address: Option<SocketAddr>,
 
     /// Add this to every Service port: with 8000, port 80 opens as 8080
     #[arg(long, help_heading = SERVICES, default_value_t = 0, value_name = "N")]

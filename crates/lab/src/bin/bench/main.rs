@@ -1,6 +1,7 @@
 //! MoorLB's benchmarks: one module and one subcommand per feature. `docs/performance.md` holds the figures.
 
 mod direct;
+mod edge;
 mod nodes;
 
 use std::path::PathBuf;
@@ -27,6 +28,8 @@ enum Benchmark {
     Nodes,
     /// The cost of forwarding in each mode, beside kube-proxy and a klipper-style hop.
     Direct,
+    /// The edge beside nginx and HAProxy.
+    Edge,
 }
 
 fn main() {
@@ -38,6 +41,7 @@ fn main() {
     for benchmark in chosen {
         println!("\n## {benchmark:?}\n");
         match benchmark {
+            Benchmark::Edge => edge::run(&options),
             Benchmark::Nodes => nodes::run(&options),
             Benchmark::Direct => direct::run(&options),
         }

@@ -1,5 +1,6 @@
 //! `make demo`: MoorLB on a real three-node cluster, told step by step.
 
+mod edge;
 mod nodes;
 
 use clap::Parser;
@@ -21,6 +22,7 @@ fn main() {
     lab.start_moorlb();
 
     nodes::show(&lab);
+    edge::show(&lab);
 
     if options.stay {
         explain_how_to_join(&lab);
