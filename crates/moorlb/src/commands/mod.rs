@@ -2,6 +2,7 @@
 
 pub(crate) mod cleanup;
 pub(crate) mod explain;
+mod holders;
 pub(crate) mod manifests;
 pub(crate) mod output;
 pub(crate) mod status;

@@ -6,15 +6,19 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use clap::Args;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::BgpPeer;
+use moorlb_api::NodeReport;
 use moorlb_net::Port;
 use moorlb_plan::endpoints::Endpoints;
+use moorlb_plan::l2::Lan;
 use moorlb_plan::model::Service;
 use moorlb_plan::{Snapshot, text};
 use serde::Serialize;
 
+use super::holders::{self, Holder};
 use super::output::{self, Output};
 use crate::cluster::{Cluster, watch};
 
@@ -51,6 +55,7 @@ struct Row {
     ready: bool,
     reason: String,
     message: String,
+    holders: Vec<Holder>,
 }
 
 pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
@@ -62,11 +67,18 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
         Err(error) if !error.is_permanent() => return Err(error.into()),
         _ => {}
     }
-    let endpoints = Endpoints::of(&snapshot);
+    if snapshot.services.values().any(|service| service.assignment().is_some_and(|assignment| assignment.l2)) {
+        // Whoever may read only Services still gets the rest of the table.
+        let reports = watch::list::<NodeReport>(cluster, &mut snapshot).await;
+        if let Err(error) = reports.and(watch::list::<Lease>(cluster, &mut snapshot).await) {
+            eprintln!("warning: the holders are not shown: {error}");
+        }
+    }
+    let (endpoints, lan) = (Endpoints::of(&snapshot), Lan::of(&snapshot));
     let in_scope = |service: &&Service| {
         service.wants_load_balancer && options.namespace.as_ref().is_none_or(|name| name == service.key.namespace())
     };
-    let services = snapshot.services.values().filter(in_scope).map(|service| row(service, &endpoints)).collect();
+    let services = snapshot.services.values().filter(in_scope).map(|service| row(service, &endpoints, &lan)).collect();
     let status = Status { services, bgp_peers: peers::rows(&snapshot) };
     options.output.show(&status, |status| as_text(status) + &peers::as_text(&status.bgp_peers))
 }
@@ -85,7 +97,7 @@ pub(super) fn unserved(service: &Service) -> (String, String) {
     }
 }
 
-fn row(service: &Service, endpoints: &Endpoints<'_>) -> Row {
+fn row(service: &Service, endpoints: &Endpoints<'_>, lan: &Lan<'_>) -> Row {
     let ready = service.status.ready.as_ref();
     let (reason, message) =
         ready.map_or_else(|| unserved(service), |ready| (ready.reason.clone(), ready.message.clone()));
@@ -106,6 +118,7 @@ fn row(service: &Service, endpoints: &Endpoints<'_>) -> Row {
         ready: ready.is_some_and(|ready| ready.status),
         reason,
         message,
+        holders: holders::of(lan, service),
     }
 }
 
@@ -126,6 +139,12 @@ fn as_text(status: &Status) -> String {
     };
     let header = ["NAMESPACE", "NAME", "POOL", "ADDRESSES", "PORTS", "ENDPOINTS", "STATE"];
     let mut text = output::table("", &header, status.services.iter().map(cells));
+    let named = |row: &Row| Some(format!("{}/{}", row.namespace, row.name));
+    let holders = status.services.iter().flat_map(|row| row.holders.iter().map(move |holder| (named(row), holder)));
+    let holders = holders::as_table("", holders);
+    if !holders.is_empty() {
+        text += &format!("\n{holders}");
+    }
     if let Some(row) = status.services.iter().find(|row| !row.ready) {
         text += &format!("\nFor the cause and the remedy: moorlb explain {} -n {}\n", row.name, row.namespace);
     }

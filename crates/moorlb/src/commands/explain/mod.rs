@@ -15,9 +15,11 @@ use anyhow::{Result, bail};
 use clap::Args;
 use moorlb_net::Port;
 use moorlb_plan::assign::NodeVerdict;
+use moorlb_plan::l2::Lan;
 use moorlb_plan::text;
 use serde::Serialize;
 
+use super::holders::{self, Barred, Holder};
 use super::output::Output;
 use crate::cluster::Cluster;
 use facts::Facts;
@@ -56,6 +58,8 @@ struct Explanation {
     ports: Vec<Port>,
     why_these_addresses: Option<String>,
     nodes: Vec<NodeVerdict>,
+    holders: Vec<Holder>,
+    cannot_hold: Vec<Barred>,
     bgp: Vec<routes::Announcement>,
     paths: Vec<paths::Path>,
     node_ports: Option<String>,
@@ -73,6 +77,7 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         bail!("the cluster has no Node named {node:?}: give --node one of {}", text::some(facts.snapshot.nodes.keys()));
     }
     let (ready, reason, message) = summary::state(&facts);
+    let lan = Lan::of(&facts.snapshot);
     let explanation = Explanation {
         namespace: namespace.to_owned(),
         name: name.to_owned(),
@@ -85,6 +90,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         why_these_addresses: summary::why_these_addresses(&facts),
         nodes: facts.decision.as_ref().map(|decision| decision.nodes.clone()).unwrap_or_default(),
         bgp: routes::find(&facts, options.node.as_deref()),
+        holders: holders::of(&lan, &facts.service),
+        cannot_hold: holders::barred(&facts.snapshot, &lan, &facts.service),
         paths: paths::find(&facts, options.node.as_deref()),
         node_ports: summary::node_ports(&facts.service),
         problems: problems::find(&facts, options.client),

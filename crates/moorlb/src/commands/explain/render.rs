@@ -8,6 +8,7 @@ use moorlb_plan::text;
 use super::Explanation;
 use super::paths::{Path, Reach, Source};
 use super::probe::{Attempt, Probe};
+use crate::commands::holders;
 use crate::commands::output::{heading, paragraph, table, verdict};
 
 pub(super) fn as_text(explanation: &Explanation) -> String {
@@ -28,6 +29,7 @@ pub(super) fn as_text(explanation: &Explanation) -> String {
         let list = paragraph("  ", &format!("{} on {}", text::join(addresses), text::join(&explanation.ports)));
         section("Addresses", list + &prose(&explanation.why_these_addresses));
     }
+    section("Who answers ARP and NDP", holders::as_section(&explanation.holders, &explanation.cannot_hold));
     section("Nodes", nodes(&explanation.nodes));
     section("BGP", super::routes::as_text(&explanation.bgp));
     section("Where a packet from outside goes", paths(&explanation.paths));
