@@ -178,6 +178,7 @@ impl Agent {
         let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: self.l2.silent() };
         let mut delivery = delivery::plan(snapshot, viewpoint);
         delivery.pod_networks.extend(&self.options.pod_networks);
+        delivery.aggregates = self.bgp.aggregates();
         Arc::new(delivery)
     }
 

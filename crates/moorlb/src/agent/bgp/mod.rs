@@ -13,6 +13,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use moorlb_announce::bgp::Stop;
@@ -83,6 +84,10 @@ impl Bgp {
                 running.orders.send_modify(|orders| orders.routes = Arc::new(kept));
             }
         }
+    }
+
+    pub(super) fn aggregates(&self) -> Vec<IpNet> {
+        self.planned.aggregates()
     }
 
     /// Call after every attempt to load the rules: it announces the plan once the kernel forwards it.
