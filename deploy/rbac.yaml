@@ -17,6 +17,14 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [addresspools, bgppeers, nodereports], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [addresspools/status, bgppeers/status], verbs: [patch]}
+  # MetalLB's configuration, and the CRD that tells which namespace is MetalLB's.
+  - apiGroups: [metallb.io]
+    resources: [ipaddresspools, l2advertisements, bgpadvertisements, bgppeers, bfdprofiles, communities]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [bgppeers.metallb.io]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -37,6 +45,14 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [addresspools, bgppeers], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [nodereports], verbs: [list, watch, create, patch]}
+  # MetalLB's configuration, and the CRD that tells which namespace is MetalLB's.
+  - apiGroups: [metallb.io]
+    resources: [ipaddresspools, l2advertisements, bgpadvertisements, bgppeers, bfdprofiles, communities]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [bgppeers.metallb.io]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -37,8 +37,12 @@ const PREFIXES: &[&str] = &[
     "kube-vip.io/",
     "lbipam.cilium.io/",
     "io.cilium/lb-ipam-",
+    "io.cilium.nodeipam/",
     "service.cilium.io/",
     "svccontroller.k3s.cattle.io/",
+    "svccontroller.rke2.cattle.io/",
+    "purelb.io/",
+    "loxilb.io/",
 ];
 
 /// What other load balancers write for their own use. These ask for nothing.
@@ -49,6 +53,9 @@ const OUTPUTS: &[&str] = &[
     "kube-vip.io/active-endpoint",
     "kube-vip.io/active-endpoint-ipv6",
     "kube-vip.io/egress-nftables-table",
+    "purelb.io/allocated-by",
+    "purelb.io/allocated-from",
+    "purelb.io/pool-type",
 ];
 
 /// Whether an annotation asks a load balancer for something that MoorLB does not do, misspellings included.

@@ -4,7 +4,9 @@
 
 pub mod bgp;
 pub mod compat;
+pub mod host;
 pub mod l2;
+pub mod metallb;
 pub mod names;
 pub mod pool;
 pub mod reason;

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::BgpReport;
+use crate::host::HostReport;
 use crate::l2::L2Report;
 use crate::steer::SteerReport;
 
@@ -43,6 +44,8 @@ pub struct NodeReportStatus {
     /// Things about the host that can stop traffic.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub findings: Vec<Finding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub l2: Option<L2Report>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

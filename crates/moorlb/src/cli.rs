@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{agent, cluster, commands, controller, edge, logging};
+use crate::{agent, cluster, commands, controller, edge, logging, metrics};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,10 +37,20 @@ pub(crate) enum Command {
     Manifests(commands::manifests::Options),
     /// Decide addresses and write Service status; one replica leads
     #[command(after_help = "Examples:\n  moorlb controller\n  moorlb controller --default-class=false")]
-    Controller(controller::Options),
+    Controller {
+        #[command(flatten)]
+        controller: controller::Options,
+        #[command(flatten)]
+        metrics: metrics::Options,
+    },
     /// Forward and announce on one node
     #[command(after_help = "Examples:\n  sudo moorlb agent --node-name worker-1")]
-    Agent(agent::Options),
+    Agent {
+        #[command(flatten)]
+        agent: agent::Options,
+        #[command(flatten)]
+        metrics: metrics::Options,
+    },
     /// Run the controller and an agent in one process
     #[command(
         after_help = "Examples:\n  sudo moorlb run --node-name $(hostname) --kubeconfig /etc/rancher/k3s/k3s.yaml"
@@ -50,6 +60,8 @@ pub(crate) enum Command {
         controller: controller::Options,
         #[command(flatten)]
         agent: agent::Options,
+        #[command(flatten)]
+        metrics: metrics::Options,
     },
     /// Proxy TCP and UDP in front of a cluster, following its Services or k3d's file
     #[command(after_help = "Examples:\n  moorlb edge --port-offset 8000\n  \

@@ -7,6 +7,8 @@ mod commands;
 mod controller;
 mod edge;
 mod logging;
+#[allow(dead_code, unused_imports)]
+mod metrics;
 mod shutdown;
 
 use std::process::ExitCode;
@@ -15,6 +17,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use cli::{Cli, Command};
+use metrics::Metrics;
 use shutdown::Shutdown;
 
 fn main() -> ExitCode {
@@ -29,16 +32,19 @@ fn main() -> ExitCode {
 fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
     match command {
-        Command::Controller(options) => {
-            done(block_on(async { controller::run(cluster.connect().await?, options, Shutdown::on_signal()?).await }))
-        }
-        Command::Agent(options) => done(block_on(async {
-            agent::Agent::start(cluster.connect().await?, options).await?.run(Shutdown::on_signal()?).await
+        Command::Controller { controller, metrics } => done(block_on(async {
+            let (cluster, metrics) = (cluster.connect().await?, Metrics::start(&metrics));
+            controller::run(cluster, controller, metrics, Shutdown::on_signal()?).await
         })),
-        Command::Run { controller, agent } => done(block_on(async {
-            let (cluster, shutdown) = (cluster.connect().await?, Shutdown::on_signal()?);
+        Command::Agent { agent, metrics } => done(block_on(async {
+            let (cluster, _metrics) = (cluster.connect().await?, Metrics::start(&metrics));
+            agent::Agent::start(cluster, agent).await?.run(Shutdown::on_signal()?).await
+        })),
+        Command::Run { controller, agent, metrics } => done(block_on(async {
+            let (cluster, metrics, shutdown) =
+                (cluster.connect().await?, Metrics::start(&metrics), Shutdown::on_signal()?);
             let agent = agent::Agent::start(cluster.clone(), agent).await?;
-            let controller = tokio::spawn(controller::run(cluster, controller, shutdown.clone()));
+            let controller = tokio::spawn(controller::run(cluster, controller, metrics, shutdown.clone()));
             tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
         })),
         Command::Edge(options) => done(block_on(edge::run(&cluster, options))),

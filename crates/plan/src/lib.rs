@@ -11,6 +11,7 @@ pub mod edge;
 pub mod eligibility;
 pub mod endpoints;
 pub mod l2;
+pub mod metallb;
 pub mod model;
 pub mod pools;
 pub mod ranges;

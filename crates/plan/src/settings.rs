@@ -21,6 +21,10 @@ pub struct Settings {
     pub reserved_ports: Vec<PortRange>,
     /// Whether the API server stores `ipMode`. Without it kube-proxy always forwards.
     pub ip_mode_supported: bool,
+    /// As `--metallb-namespace` has it.
+    pub metallb_namespace: Option<String>,
+    /// The controller's version.
+    pub version: Option<String>,
 }
 
 impl Default for Settings {
@@ -30,6 +34,8 @@ impl Default for Settings {
             max_nodes: DEFAULT_MAX_NODES,
             reserved_ports: DEFAULT_RESERVED_PORTS.split(',').filter_map(|range| range.parse().ok()).collect(),
             ip_mode_supported: true,
+            metallb_namespace: None,
+            version: None,
         }
     }
 }

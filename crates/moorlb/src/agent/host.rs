@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use moorlb_api::host::HostReport;
 use moorlb_api::report::{Finding, HostListener, NodeReportStatus};
 use moorlb_kernel::host::{self, DroppingChain};
 use moorlb_kernel::{listeners, nft};
@@ -17,9 +18,13 @@ const MOST_IDLE_LISTENERS: usize = 256;
 /// Links that give away a CNI whose eBPF programs can carry packets past netfilter.
 const BYPASSING_CNIS: [(&str, &str); 2] = [("cilium_host", "Cilium"), ("bpfin.cali", "Calico's eBPF data plane")];
 
+/// The bridges of Flannel and the bridge plugin, of kubenet and of kube-router.
+const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
+
 pub(super) struct Host {
     listeners: Vec<Listener>,
     findings: Vec<Finding>,
+    facts: HostReport,
     bypassing_cni: Option<&'static str>,
     inspected: Option<Instant>,
     /// Listing chains is dear beside kube-proxy, so it is done once for each nftables generation.
@@ -37,7 +42,9 @@ pub(crate) fn require_capabilities() -> Result<()> {
 impl Host {
     pub(super) fn new() -> Self {
         let (listeners, findings, dropping_chains) = Default::default();
-        Self { listeners, findings, bypassing_cni: None, inspected: None, dropping_chains }
+        let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+        let facts = HostReport { kernel, nft: nft::version().unwrap_or_default(), ..HostReport::default() };
+        Self { listeners, findings, facts, bypassing_cni: None, inspected: None, dropping_chains }
     }
 
     pub(super) fn listeners(&self) -> &[Listener] {
@@ -61,16 +68,22 @@ impl Host {
         let links = host::links_in("dev");
         let has_link = |name: &str| links.iter().any(|link| link == name);
         self.bypassing_cni = BYPASSING_CNIS.iter().find(|(link, _)| has_link(link)).map(|(_, cni)| *cni);
+        self.facts.ipvs = has_link("kube-ipvs0");
+        self.facts.strict_arp = host::sysctl("net.ipv4.conf.all.arp_ignore").is_some_and(|level| level != "0");
+        self.facts.wireless = host::links_in("wireless");
 
         let pod_networks = node.map_or(&[][..], |node| &node.pod_networks);
         let families = Family::BOTH.into_iter().filter(|f| pod_networks.iter().any(|n| Family::of(n.addr()) == *f));
         let chains = self.dropping_chains.1.iter().cloned().chain(host::dropping_legacy_chains());
         self.findings = chains.map(|chain| dropping(&chain)).collect();
-        self.findings.extend(families.filter_map(host::forwarding_off).map(|sysctl| Finding {
+        self.findings.extend(families.clone().filter_map(host::forwarding_off).map(|sysctl| Finding {
             reason: "ForwardingOff".to_owned(),
             message: format!("{sysctl} is 0, so no packet from outside reaches a pod."),
             remedy: format!("Run sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d."),
         }));
+        if let Some(bridge) = POD_BRIDGES.into_iter().find(|bridge| has_link(bridge)) {
+            self.findings.extend(families.filter_map(|family| unfiltered(bridge, family)));
+        }
     }
 
     /// The host's part of the node's report.
@@ -97,9 +110,26 @@ impl Host {
             listeners: reported.map(entry).collect(),
             bypassing_cni: self.bypassing_cni.map(str::to_owned),
             findings: self.findings.clone(),
+            host: Some(self.facts.clone()),
             ..NodeReportStatus::default()
         }
     }
+}
+
+/// A reply that is bridged from pod to pod must cross netfilter to be translated back.
+fn unfiltered(bridge: &str, family: Family) -> Option<Finding> {
+    let sysctl = format!("net.bridge.bridge-nf-call-{}", if family == Family::V4 { "iptables" } else { "ip6tables" });
+    host::sysctl(&sysctl).is_none_or(|value| value == "0").then(|| Finding {
+        reason: "BridgeNetfilterOff".to_owned(),
+        message: format!(
+            "{family} packets on the bridge {bridge} bypass netfilter, so a pod cannot reach a Service's pods on its \
+             own node."
+        ),
+        remedy: format!(
+            "Run modprobe br_netfilter and sysctl -w {sysctl}=1, and keep them in /etc/modules-load.d and \
+             /etc/sysctl.d."
+        ),
+    })
 }
 
 fn dropping(chain: &DroppingChain) -> Finding {

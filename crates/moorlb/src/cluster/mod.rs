@@ -3,6 +3,7 @@
 mod error;
 pub(crate) mod events;
 mod kinds;
+pub(crate) mod metallb;
 pub(crate) mod status;
 pub(crate) mod watch;
 
@@ -33,6 +34,9 @@ pub(crate) struct Options {
     /// MoorLB's own namespace
     #[arg(long, global = true, env = "MOORLB_NAMESPACE", default_value = names::NAMESPACE, value_name = "NAME")]
     pub(crate) system_namespace: String,
+    /// Where to read MetalLB's objects: auto finds its namespace, and none does without them
+    #[arg(long, global = true, env = "MOORLB_METALLB_NAMESPACE", default_value = metallb::AUTO, value_name = "NAME")]
+    pub(crate) metallb_namespace: String,
 }
 
 #[derive(Clone)]
@@ -40,6 +44,7 @@ pub(crate) struct Cluster {
     pub(crate) client: Client,
     /// MoorLB's own namespace.
     pub(crate) namespace: String,
+    pub(crate) metallb_namespace: String,
 }
 
 impl Options {
@@ -56,7 +61,11 @@ impl Options {
         config.read_timeout = Some(Duration::from_secs(u64::from(watch::SECONDS) + 10));
         let client = Client::try_from(config)
             .map_err(|error| anyhow!("the kubeconfig's credentials are unusable ({error}): check it with kubectl"))?;
-        Ok(Cluster { client, namespace: self.system_namespace.clone() })
+        Ok(Cluster {
+            client,
+            namespace: self.system_namespace.clone(),
+            metallb_namespace: self.metallb_namespace.clone(),
+        })
     }
 
     async fn config(&self) -> Result<Config> {

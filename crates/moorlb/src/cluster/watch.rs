@@ -9,16 +9,19 @@ use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use moorlb_plan::Snapshot;
+use moorlb_plan::metallb::Borrowed;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::{ApiError, Cluster, request};
+use super::{ApiError, Cluster, metallb, request};
 
 /// How long one watch request lasts.
 pub(super) const SECONDS: u32 = 60;
 /// Whole objects are large, and a page of them is the peak of an agent's memory.
 const PAGE: u32 = 250;
+/// Stands for all of MetalLB's kinds among those not listed yet.
+const METALLB: &str = "MetalLB";
 
 /// A kind of object that has a table in the snapshot.
 pub(crate) trait Kind:
@@ -69,6 +72,7 @@ pub(crate) struct Watches {
     /// Collects the first lists, so that nobody sees one kind without the others.
     first_lists: Option<Snapshot>,
     unlisted: BTreeSet<String>,
+    borrowed: Borrowed,
     sender: mpsc::Sender<Update>,
     updates: mpsc::Receiver<Update>,
     tasks: JoinSet<()>,
@@ -80,7 +84,18 @@ type Edit = Box<dyn FnOnce(&mut Snapshot) -> bool + Send>;
 enum Update {
     Object(Edit),
     List { kind: String, replace: Edit },
+    Borrowed(Borrowed),
     Refused(ApiError),
+}
+
+/// How MetalLB's objects reach the snapshot.
+pub(super) struct Feed(mpsc::Sender<Update>);
+
+impl Feed {
+    pub(super) async fn lend(&self, borrowed: Borrowed) {
+        // The receiver goes only together with the sender's task.
+        self.0.send(Update::Borrowed(borrowed)).await.ok();
+    }
 }
 
 impl Watches {
@@ -92,6 +107,7 @@ impl Watches {
             snapshot: until_synced,
             first_lists: Some(Snapshot::default()),
             unlisted: BTreeSet::new(),
+            borrowed: Borrowed::default(),
             sender,
             updates,
             tasks: JoinSet::new(),
@@ -101,6 +117,13 @@ impl Watches {
     pub(crate) fn with<K: Kind>(mut self) -> Self {
         self.unlisted.insert(K::kind(&()).into_owned());
         self.tasks.spawn(follow(K::api(&self.cluster), self.sender.clone()));
+        self
+    }
+
+    /// Adds MetalLB's pools and peers to MoorLB's own, whenever the cluster has any.
+    pub(crate) fn with_metallb(mut self) -> Self {
+        self.unlisted.insert(METALLB.to_owned());
+        self.tasks.spawn(metallb::follow(self.cluster.clone(), Feed(self.sender.clone())));
         self
     }
 
@@ -123,6 +146,9 @@ impl Watches {
                 changed |= match update {
                     Update::Object(edit) => edit(snapshot),
                     Update::List { kind, replace } => replace(snapshot) | self.unlisted.remove(&kind),
+                    Update::Borrowed(new) => {
+                        (std::mem::replace(&mut self.borrowed, new) != self.borrowed) | self.unlisted.remove(METALLB)
+                    }
                     Update::Refused(error) => return Err(error),
                 };
             }
@@ -130,6 +156,7 @@ impl Watches {
                 self.snapshot = snapshot;
             }
         }
+        self.borrowed.lend_to(&mut self.snapshot);
         Ok(())
     }
 }
@@ -196,7 +223,7 @@ fn edit<K: Kind>((key, value): (K::Key, Option<K::Value>)) -> Update {
     }))
 }
 
-fn api_error(error: watcher::Error) -> ApiError {
+pub(super) fn api_error(error: watcher::Error) -> ApiError {
     match error {
         watcher::Error::InitialListFailed(error)
         | watcher::Error::WatchStartFailed(error)
@@ -207,6 +234,6 @@ fn api_error(error: watcher::Error) -> ApiError {
 }
 
 /// Grows to between 1.6 and 3.2 s. The spread keeps hundreds of agents from returning in step.
-fn pause(failures: u32) -> Duration {
+pub(super) fn pause(failures: u32) -> Duration {
     Duration::from_millis(50 << failures.min(5)).mul_f64(1.0 + rand::random::<f64>())
 }

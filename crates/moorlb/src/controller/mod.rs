@@ -2,10 +2,14 @@
 
 mod election;
 mod key;
+mod leader;
 mod liveness;
+mod metrics;
 mod resources;
 mod rivals;
 mod services;
+
+pub(crate) use leader::Leader;
 
 use std::time::Duration;
 
@@ -24,6 +28,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use crate::cluster::events::Events;
 use crate::cluster::watch::{self, Watches};
 use crate::cluster::{self, ApiError, Cluster};
+use crate::metrics::{Metrics, Part, catalog};
 use crate::shutdown::Shutdown;
 use election::Election;
 use liveness::Liveness;
@@ -44,11 +49,14 @@ pub(crate) struct Options {
     reserved_ports: Vec<PortRange>,
 }
 
-pub(crate) async fn run(cluster: Cluster, options: Options, mut shutdown: Shutdown) -> Result<()> {
+pub(crate) async fn run(cluster: Cluster, options: Options, metrics: Metrics, mut shutdown: Shutdown) -> Result<()> {
+    let part = metrics.part(&catalog::CONTROLLER_SYNC);
+    metrics::stand_by(&part);
     let settings = tokio::select! {
         settings = first_contact(&cluster, options) => settings?,
         () = shutdown.requested() => return Ok(()),
     };
+    part.ready();
     let mut election = Election::new(&cluster, &settings);
     let terms = async {
         loop {
@@ -58,7 +66,7 @@ pub(crate) async fn run(cluster: Cluster, options: Options, mut shutdown: Shutdo
                 // After a pause, the lapsed Lease must be noticed before any write.
                 biased;
                 () = election.hold() => tracing::warn!("lost the lead"),
-                failure = lead(&cluster, &settings) => return failure,
+                failure = lead(&cluster, &settings, &part) => return failure,
             }
         }
     };
@@ -81,6 +89,7 @@ pub(crate) async fn snapshot(cluster: &Cluster) -> Result<Snapshot, ApiError> {
     watch::list::<Lease>(cluster, &mut snapshot).await?;
     watch::list::<AddressPool>(cluster, &mut snapshot).await?;
     watch::list::<NodeReport>(cluster, &mut snapshot).await?;
+    cluster::metallb::read(cluster).await?.lend_to(&mut snapshot);
     Ok(snapshot)
 }
 
@@ -103,11 +112,13 @@ async fn first_contact(cluster: &Cluster, options: Options) -> Result<Settings, 
         sleep(Duration::from_secs(1)).await;
     };
     let Options { default_class, max_nodes, reserved_ports } = options;
-    Ok(Settings { default_class, max_nodes, reserved_ports, ip_mode_supported })
+    let (metallb_namespace, version) =
+        (Some(cluster.metallb_namespace.clone()), Some(env!("CARGO_PKG_VERSION").into()));
+    Ok(Settings { default_class, max_nodes, reserved_ports, ip_mode_supported, metallb_namespace, version })
 }
 
 /// One term. It lists everything afresh, so it starts from all that the previous leader wrote.
-async fn lead(cluster: &Cluster, settings: &Settings) -> Result<(), ApiError> {
+async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(), ApiError> {
     let mut watches = Watches::new(cluster, Snapshot::default())
         .with::<Service>()
         .with::<EndpointSlice>()
@@ -116,35 +127,38 @@ async fn lead(cluster: &Cluster, settings: &Settings) -> Result<(), ApiError> {
         .with::<Pod>()
         .with::<Lease>()
         .with::<AddressPool>()
-        .with::<NodeReport>();
+        .with::<NodeReport>()
+        .with_metallb();
     watches.changed().await?;
     let events = Events::start(cluster.client.clone());
     let mut services = ServiceWriter::new(cluster.client.clone(), events.clone(), Role::Controller);
     let resources = ResourceWriter::start(cluster.client.clone());
     let mut liveness = Liveness::new(cluster);
+    let term = metrics::Term(part);
     let mut tick = interval(Duration::from_secs(1));
     tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut stale, mut rested) = (true, Instant::now());
     loop {
         tokio::select! {
-            change = watches.changed() => {
-                change?;
-                stale = true;
-            }
-            () = services.progress() => {}
-            _ = tick.tick() => {
-                liveness.expire(watches.snapshot());
-                stale |= services.is_waiting();
-            }
-            () = sleep_until(rested), if stale => {
-                let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
-                let unconfirmed = services.unconfirmed(snapshot);
-                let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
-                resources.want(resources::pool_statuses(snapshot, &plan.pools, now));
-                services.want(snapshot, plan.services, now);
-                // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
-                (stale, rested) = (false, started + started.elapsed() * 4);
-            }
-        }
+                    change = watches.changed() => {
+                        change?;
+                        stale = true;
+                    }
+                    () = services.progress() => {}
+                    _ = tick.tick() => {
+                        liveness.expire(watches.snapshot());
+                        stale |= services.is_waiting();
+                    }
+                    () = sleep_until(rested), if stale => {
+                        let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
+                        let unconfirmed = services.unconfirmed(snapshot);
+                        let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
+        term.planned(snapshot, &plan, started.elapsed());
+                        resources.want(resources::pool_statuses(snapshot, &plan.pools, now));
+                        services.want(snapshot, plan.services, now);
+                        // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
+                        (stale, rested) = (false, started + started.elapsed() * 4);
+                    }
+                }
     }
 }

@@ -69,7 +69,7 @@ impl ResourceWriter {
 }
 
 pub(super) fn pool_statuses(snapshot: &Snapshot, verdicts: &BTreeMap<String, PoolVerdict>, now: i64) -> Vec<NewStatus> {
-    let differing = snapshot.pools.values().filter_map(|pool| {
+    let differing = snapshot.pools.values().filter(|pool| pool.metallb.is_none()).filter_map(|pool| {
         let PoolVerdict { ready, reason, message, ipv4, ipv6 } = verdicts.get(&pool.name)?.clone();
         let conditions = vec![ready_condition(&pool.status.conditions, pool.generation, (ready, reason, message), now)];
         let status = AddressPoolStatus { used: ipv4.used + ipv6.used, ipv4, ipv6, conditions };

@@ -119,6 +119,7 @@ impl<'a> Context<'a> {
             decision
                 .note(&self.delegation(service).unwrap_or("Its pool only allocates, so kube-proxy forwards.".into()));
         }
+        decision.note(&crate::metallb::remark(self.inputs.snapshot, &decision.assignment).unwrap_or_default());
         if !service.request.unhonoured.is_empty() {
             let names = text::some(&service.request.unhonoured);
             decision.note(&format!("These annotations have no effect in MoorLB: {names}."));

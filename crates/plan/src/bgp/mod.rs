@@ -7,7 +7,7 @@ mod standing;
 mod tests;
 
 pub(crate) use announcement::fault;
-pub use peer::{Config, Peer, SecretKey, api_family};
+pub use peer::{Config, Keeper, Peer, SecretKey, api_family};
 pub use standing::{PeerVerdict, Silence, Standing};
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -90,7 +90,7 @@ impl Peering {
 
 impl<'a> Routing<'a> {
     pub fn of(snapshot: &'a Snapshot, pools: &'a Pools<'a>, endpoints: &'a Endpoints<'a>) -> Self {
-        let mut peers: Vec<_> = snapshot.peers.values().map(|peer| (peer, Config::read(&peer.spec))).collect();
+        let mut peers: Vec<_> = snapshot.peers.values().map(|peer| (peer, peer.config())).collect();
         peers.sort_by_key(|(peer, _)| (peer.created, &peer.name));
         let mut routing = Self {
             snapshot,

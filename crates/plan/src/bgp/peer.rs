@@ -27,6 +27,10 @@ pub struct Peer {
     pub labels: Labels,
     pub spec: BgpPeerSpec,
     pub status: BgpPeerStatus,
+    /// It is translated from MetalLB's objects, and has no status to write.
+    pub from_metallb: bool,
+    /// Stands in for `spec.passwordSecret`.
+    pub metallb_password: Option<SecretKey>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,11 +42,27 @@ pub struct Config {
     pub retry_limit: Duration,
 }
 
-/// Where a password is, in MoorLB's namespace.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Where a password is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SecretKey {
     pub secret: String,
     pub key: String,
+    pub keeper: Keeper,
+}
+
+/// What kind of object `secret` names. MetalLB's come with its namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Keeper {
+    OwnSecret,
+    MetalLbSecret(String),
+    MetalLbPeer(String),
+}
+
+impl Peer {
+    pub fn config(&self) -> Result<Config, String> {
+        let config = Config::read(&self.spec)?;
+        Ok(Config { password: self.metallb_password.clone().or(config.password), ..config })
+    }
 }
 
 impl From<BgpPeer> for Peer {
@@ -54,6 +74,7 @@ impl From<BgpPeer> for Peer {
             labels: peer.metadata.labels.unwrap_or_default(),
             spec: peer.spec,
             status: peer.status.unwrap_or_default(),
+            ..Self::default()
         }
     }
 }
@@ -166,7 +187,11 @@ fn secret_key(PasswordSecret { name, key }: &PasswordSecret) -> Result<SecretKey
             "spec.passwordSecret.name: {name} is not the name of a Secret; name one in MoorLB's own namespace"
         ));
     }
-    Ok(SecretKey { secret: name.clone(), key: key.clone().unwrap_or_else(|| "password".to_owned()) })
+    Ok(SecretKey {
+        secret: name.clone(),
+        key: key.clone().unwrap_or_else(|| "password".to_owned()),
+        keeper: Keeper::OwnSecret,
+    })
 }
 
 fn router_id(text: &str) -> Result<Ipv4Addr, String> {

@@ -1,6 +1,7 @@
 //! AddressPools, as their authors wrote them.
 
 use moorlb_api::AddressPool;
+use moorlb_api::metallb::Note;
 use moorlb_api::pool::{AddressPoolSpec, AddressPoolStatus};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,8 @@ pub struct Pool {
     pub generation: Option<i64>,
     pub spec: AddressPoolSpec,
     pub status: AddressPoolStatus,
+    /// Set if it is translated from MetalLB's objects, to what does not carry over. It then has no status to write.
+    pub metallb: Option<Vec<Note>>,
 }
 
 impl Pool {
@@ -30,6 +33,7 @@ impl From<AddressPool> for Pool {
             generation: pool.metadata.generation,
             spec: pool.spec,
             status: pool.status.unwrap_or_default(),
+            metallb: None,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ServiceSpec;
 use moorlb_api::names::annotation;
-use moorlb_api::{Labels, Reason, Selector, compat};
+use moorlb_api::{Labels, Reason, Selector, compat, metallb};
 use moorlb_net::Family;
 use serde::{Deserialize, Serialize};
 
@@ -58,8 +58,10 @@ impl Request {
             let address = spec.load_balancer_ip.as_deref().filter(|address| !address.trim().is_empty())?;
             reader.check("spec.loadBalancerIP", one_of_each_family(address))
         });
+        let pool = reader.annotation(compat::POOL, pool_name);
+        let is_metallbs = !annotations.contains_key(annotation::POOL);
         Self {
-            pool: reader.annotation(compat::POOL, pool_name),
+            pool: pool.map(|name| if is_metallbs { metallb::pool_name(&name).to_owned() } else { name }),
             addresses: addresses.unwrap_or_default(),
             release: reader.annotation(&[annotation::RELEASE], address_list).unwrap_or_default(),
             sharing_key: reader.annotation(compat::SHARING_KEY, text),
@@ -227,6 +229,12 @@ mod tests {
         assert_eq!(read(&[old]).pool.as_deref(), Some("old"));
         assert_eq!(read(&[old, ("metallb.io/address-pool", "")]).pool, None);
         assert_eq!(read(&[old, (annotation::POOL, " LAN ")]).pool.as_deref(), Some("lan"));
+    }
+
+    #[test]
+    fn only_our_annotation_can_name_the_built_in_pool() {
+        assert_eq!(read(&[(annotation::POOL, "nodes")]).pool.as_deref(), Some("nodes"));
+        assert_eq!(read(&[("metallb.io/address-pool", "nodes")]).pool.as_deref(), Some("metallb-nodes"));
     }
 
     #[test]

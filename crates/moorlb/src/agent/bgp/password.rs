@@ -1,14 +1,21 @@
 //! Follows the Secret with a peering's password. The password stays in memory: it is in no snapshot, report or log.
 
+use std::fmt::Debug;
+
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
+use kube::api::DynamicObject;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use moorlb_api::metallb::Kind;
 use moorlb_kernel::peering::Password;
-use moorlb_plan::bgp::SecretKey;
+use moorlb_plan::bgp::{Keeper, SecretKey};
 use moorlb_plan::text::quote;
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
+
+use crate::cluster::metallb;
 
 /// The watch ends with its last clone.
 #[derive(Clone)]
@@ -54,9 +61,29 @@ impl PasswordWatch {
 }
 
 async fn follow(secrets: Api<Secret>, place: &SecretKey, sender: &watch::Sender<Found>) {
-    let name = format!("Secret {}/{}", secrets.namespace().unwrap_or_default(), place.secret);
+    let client = secrets.clone().into_client();
+    match &place.keeper {
+        Keeper::OwnSecret => follow_object("Secret", secrets, place, read, sender).await,
+        Keeper::MetalLbSecret(namespace) => {
+            follow_object("Secret", Api::namespaced(client, namespace), place, read, sender).await;
+        }
+        Keeper::MetalLbPeer(namespace) => {
+            let peers = Api::namespaced_with(client, namespace, &metallb::resource(Kind::Peer));
+            follow_object("MetalLB's BGPPeer", peers, place, read_inline, sender).await;
+        }
+    }
+}
+
+async fn follow_object<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
+    kind: &str,
+    objects: Api<K>,
+    place: &SecretKey,
+    read: fn(&K, &str) -> Result<Password, String>,
+    sender: &watch::Sender<Found>,
+) {
+    let name = format!("{kind} {}/{}", objects.namespace().unwrap_or_default(), place.secret);
     let only_this = watcher::Config::default().fields(&format!("metadata.name={}", place.secret));
-    let mut events = std::pin::pin!(watcher::watcher(secrets, only_this).default_backoff());
+    let mut events = std::pin::pin!(watcher::watcher(objects, only_this).default_backoff());
     let mut listed = false;
     while let Some(event) = events.next().await {
         let missing = || Err(format!("{name} does not exist; create it with the key {}", quote(&place.key)));
@@ -72,14 +99,19 @@ async fn follow(secrets: Api<Secret>, place: &SecretKey, sender: &watch::Sender<
             Ok(Event::InitDone) if !listed => missing(),
             Ok(Event::Delete(_)) => missing(),
             // The error itself is not shown: one about decoding could quote the Secret.
-            Err(_) if *sender.borrow() == Found::default() => Err(format!(
-                "{name} cannot be read; the API server is away, or the agent's Role does not let it watch Secrets"
-            )),
+            Err(_) if *sender.borrow() == Found::default() => {
+                Err(format!("{name} cannot be read; the API server is away, or no Role lets the agent watch it"))
+            }
             Ok(Event::InitDone) | Err(_) => continue,
         };
         let last = sender.borrow().password.clone();
         sender.send_replace(Found { password: outcome.clone().ok().or(last), problem: outcome.err() });
     }
+}
+
+fn read_inline(peer: &DynamicObject, field: &str) -> Result<Password, String> {
+    let password = peer.data["spec"][field].as_str().and_then(|text| Password::new(text.as_bytes()));
+    password.ok_or_else(|| format!("needs 1 to {} bytes in spec.{field}", Password::MAX_BYTES))
 }
 
 fn read(secret: &Secret, key: &str) -> Result<Password, String> {

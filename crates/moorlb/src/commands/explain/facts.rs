@@ -3,20 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
+use kube::Api;
 use kube::api::ListParams;
-use kube::{Api, ResourceExt};
-use moorlb_api::{Labels, names};
+use moorlb_api::Labels;
+use moorlb_plan::Snapshot;
 use moorlb_plan::assign::{self, Decision, Inputs};
 use moorlb_plan::model::Service;
-use moorlb_plan::{Settings, Snapshot};
 
 use crate::cluster::{self, Cluster, request};
-use crate::controller;
-
-/// Well above the Lease's duration, since this machine's clock may differ from the controller's.
-const CONTROLLER_SILENCE_SECONDS: i64 = 60;
+use crate::controller::{self, Leader};
 
 pub(super) struct Facts {
     pub(super) snapshot: Snapshot,
@@ -44,16 +40,12 @@ impl Facts {
             let pods = Api::<core::Pod>::namespaced(cluster.client.clone(), namespace);
             request(pods.list(&ListParams::default().labels(&selector_text(&selector)))).await?.items
         };
-        let snapshot = controller::snapshot(cluster).await?;
+        let Leader { settings, runs: controller_runs, cluster } = Leader::read(cluster).await?;
+        let snapshot = controller::snapshot(&cluster).await?;
         let service = Service::from(object);
         let service = snapshot.services.get(&service.key).cloned().unwrap_or(service);
 
-        let lease = request(cluster.own::<Lease>().get_opt(names::LEADER_LEASE)).await?.unwrap_or_default();
-        let settings = lease.annotations().get(names::SETTINGS).and_then(|json| serde_json::from_str(json).ok());
-        let (settings, now): (Settings, _) = (settings.unwrap_or_default(), cluster::now());
-        let renewed = lease.spec.filter(|spec| spec.holder_identity.is_some()).and_then(|spec| spec.renew_time);
-        let controller_runs = renewed.is_some_and(|time| now - time.0.as_second() < CONTROLLER_SILENCE_SECONDS);
-
+        let now = cluster::now();
         let trace = Some(&service.key);
         let inputs = Inputs { snapshot: &snapshot, settings: &settings, now, unconfirmed: &BTreeMap::new(), trace };
         let decision = assign::plan(inputs).services.remove(&service.key);

@@ -1,0 +1,21 @@
+//! What an agent reports about its host, for `moorlb doctor` to judge.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HostReport {
+    /// As `uname -r` prints it.
+    pub kernel: String,
+    /// The version of the agent's nft program.
+    pub nft: String,
+    /// Whether kube-proxy's IPVS mode is in use.
+    pub ipvs: bool,
+    /// Whether the host answers ARP only for the addresses of the link that is asked.
+    #[serde(rename = "strictARP")]
+    pub strict_arp: bool,
+    /// The names of its Wi-Fi links.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub wireless: Vec<String>,
+}

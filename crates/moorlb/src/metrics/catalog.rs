@@ -1,0 +1,57 @@
+//! Every metric of the controller and the agent. Names and labels are a public interface: they can only grow.
+
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
+
+#[derive(Debug)]
+pub(crate) struct Metric {
+    /// Without the `moorlb_` in front, or a counter's `_total`.
+    pub(crate) name: &'static str,
+    pub(crate) kind: MetricType,
+    pub(crate) labels: &'static [&'static str],
+    pub(crate) help: &'static str,
+}
+
+macro_rules! catalog {
+    ($list:ident: $($constant:ident = $kind:ident $name:literal [$($label:ident),*] $help:literal;)+) => {
+        $(pub(crate) const $constant: Metric =
+            Metric { name: $name, kind: $kind, labels: &[$(stringify!($label)),*], help: $help };)+
+        #[cfg(test)]
+        pub(crate) const $list: &[Metric] = &[$($constant),+];
+    };
+}
+
+// Prometheus gives every target labels named namespace, service and often node, and would rename ours.
+
+catalog! { PROCESS:
+    BUILD = Gauge "build_info" [version] "Always 1.";
+}
+
+catalog! { CONTROLLER:
+    LEADER = Gauge "controller_leader" [] "Whether this replica leads. Only the leader has the metrics below.";
+    CONTROLLER_SYNC = Histogram "controller_sync_duration_seconds" [] "Time to plan every Service's addresses.";
+    SERVICE_READY = Gauge "service_ready" [service_namespace, service_name, reason]
+        "Whether a Service is ready, with the reason from its status.";
+    POOL_VALID = Gauge "pool_valid" [pool] "Whether a pool can hand out addresses.";
+    POOL_USED = Gauge "pool_used_addresses" [pool, family] "Addresses in use. A shared one counts once.";
+    POOL_FREE = Gauge "pool_free_addresses" [pool, family] "Addresses left.";
+    NODE_SERVING = Gauge "node_serving" [node_name] "Whether a node has a running agent that can forward.";
+    NODE_FINDING = Gauge "node_finding" [node_name, reason] "1 for each thing on a host that can stop traffic.";
+}
+
+catalog! { AGENT:
+    AGENT_SYNC = Histogram "agent_sync_duration_seconds" [] "Time to plan a change and make the kernel match it.";
+    FRONTENDS = Gauge "agent_frontends" [node_name] "Combinations of address, protocol and port that it forwards.";
+    HOLDER = Gauge "l2_holder" [node_name, address] "1 for each address that this node answers ARP or NDP for.";
+    TAKEOVERS = Counter "l2_takeovers" [node_name, reason]
+        "Addresses that came from another node. HolderLost and HolderStalled are failovers.";
+    CONFLICT = Gauge "l2_conflict" [node_name, address] "1 for each pool address that another host answers for.";
+    PEERING_UP = Gauge "bgp_peering_up" [node_name, peer] "Whether the peering is established.";
+    PREFIXES = Gauge "bgp_announced_prefixes" [node_name, peer] "Prefixes that the router has from this node.";
+    BFD_UP = Gauge "bgp_bfd_up" [node_name, peer] "Whether BFD is up, where it is configured.";
+    CONNECTIONS = Counter "service_connections" [node_name, service_namespace, service_name]
+        "Connections that clients opened through this node.";
+    PACKETS = Counter "service_received_packets" [node_name, service_namespace, service_name]
+        "Packets that clients sent in through this node.";
+    BYTES = Counter "service_received_bytes" [node_name, service_namespace, service_name]
+        "Bytes that clients sent in through this node.";
+}

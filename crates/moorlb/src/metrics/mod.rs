@@ -1,0 +1,126 @@
+//! What a controller or an agent shows at `/metrics`, `/healthz` and `/readyz`.
+//!
+//! The loops publish their figures here, so a scrape never waits for one and never reaches the API server.
+
+pub(crate) mod catalog;
+mod page;
+mod server;
+
+pub(crate) use page::Samples;
+pub(crate) use server::scrape;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+use catalog::Metric;
+
+/// Far longer than the slowest load of the rules, since the price of a wrong verdict is a restart.
+const STALL: Duration = Duration::from_secs(120);
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:7474, or :7474 for every address [default: off]
+    #[arg(long, value_name = "ADDR")]
+    metrics_address: Option<server::Address>,
+}
+
+/// One process's endpoints.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Metrics {
+    served: bool,
+    parts: Arc<Mutex<Vec<Part>>>,
+}
+
+/// The controller's or the agent's share of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    served: bool,
+    syncs: (&'static Metric, Histogram),
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    ready: bool,
+    beat: Option<Instant>,
+    samples: Arc<Samples>,
+}
+
+impl Metrics {
+    /// Never fails: an address that is taken is tried again, while the rest of the process works.
+    pub(crate) fn start(options: &Options) -> Self {
+        let metrics = Self { served: options.metrics_address.is_some(), ..Self::default() };
+        if let Some(address) = options.metrics_address {
+            tokio::spawn(server::serve(address, metrics.clone()));
+        }
+        metrics
+    }
+
+    /// The process is not ready until the new part is. `syncs` names its histogram.
+    pub(crate) fn part(&self, syncs: &'static Metric) -> Part {
+        let histogram = Histogram::new(exponential_buckets(0.000_25, 4.0, 9));
+        let part = Part { served: self.served, syncs: (syncs, histogram), state: Arc::default() };
+        lock(&self.parts).push(part.clone());
+        part
+    }
+
+    fn is_ready(&self) -> bool {
+        let parts = lock(&self.parts);
+        !parts.is_empty() && parts.iter().all(|part| lock(&part.state).ready)
+    }
+
+    fn is_alive(&self, now: Instant) -> bool {
+        lock(&self.parts).iter().all(|part| lock(&part.state).beat.is_none_or(|beat| now - beat < STALL))
+    }
+}
+
+impl Part {
+    /// For good: what goes wrong later is a matter for alerts, and a restart would not mend it.
+    pub(crate) fn ready(&self) {
+        lock(&self.state).ready = true;
+    }
+
+    /// Once called, it must be called again and again, or `/healthz` fails.
+    pub(crate) fn beat(&self) {
+        lock(&self.state).beat = Some(Instant::now());
+    }
+
+    pub(crate) fn synced_in(&self, elapsed: Duration) {
+        self.syncs.1.observe(elapsed.as_secs_f64());
+    }
+
+    /// Replaces the part's figures. It costs nothing unless they are served.
+    pub(crate) fn publish(&self, fill: impl FnOnce(&mut Samples)) {
+        if self.served {
+            let mut samples = Samples::default();
+            fill(&mut samples);
+            lock(&self.state).samples = Arc::new(samples);
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_ready_once_all_its_parts_are_and_dead_once_one_stalls() {
+        let metrics = Metrics::default();
+        assert!(!metrics.is_ready());
+        let (controller, agent) = (metrics.part(&catalog::CONTROLLER_SYNC), metrics.part(&catalog::AGENT_SYNC));
+        controller.ready();
+        assert!(!metrics.is_ready());
+        agent.ready();
+        agent.beat();
+        assert!(metrics.is_ready() && metrics.is_alive(Instant::now()));
+        assert!(!metrics.is_alive(Instant::now() + STALL));
+    }
+}

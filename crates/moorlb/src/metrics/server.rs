@@ -1,0 +1,110 @@
+//! The HTTP side.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{MethodRouter, get};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+
+use super::Metrics;
+
+const RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Address {
+    One(SocketAddr),
+    /// This port, on every address of the families that the host has.
+    Every(u16),
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let every = text.strip_prefix(':').and_then(|port| port.parse().ok()).map(Self::Every);
+        // A manifest that puts $(POD_IP) in front of the port cannot know whether it needs brackets.
+        let unbracketed = || {
+            let (address, port) = text.rsplit_once(':')?;
+            Some(SocketAddr::new(address.parse().ok()?, port.parse().ok()?))
+        };
+        let one = || text.parse().ok().or_else(unbracketed).map(Self::One);
+        every.or_else(one).ok_or("write an address and a port, such as 127.0.0.1:7474, or :7474 for every address")
+    }
+}
+
+impl Address {
+    async fn bind(self) -> io::Result<TcpListener> {
+        match self {
+            Self::One(address) => TcpListener::bind(address).await,
+            Self::Every(port) => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                    TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+                }
+                outcome => outcome,
+            },
+        }
+    }
+}
+
+/// Answers with what the collector has at that moment.
+pub(crate) fn scrape(collector: impl Collector) -> MethodRouter {
+    let mut registry = Registry::with_prefix("moorlb");
+    registry.register_collector(Box::new(collector));
+    let registry = Arc::new(registry);
+    get(async move || {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = encode(&mut text, &registry);
+        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    })
+}
+
+pub(super) async fn serve(address: Address, metrics: Metrics) -> io::Result<()> {
+    let mut warned = false;
+    let listener = loop {
+        match address.bind().await {
+            Ok(listener) => break listener,
+            Err(error) if !std::mem::replace(&mut warned, true) => {
+                tracing::warn!(%error, "cannot serve metrics; trying again. Free the port, or change --metrics-address");
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(RETRY).await;
+    };
+    let probe = |passes: fn(&Metrics) -> bool, otherwise: &'static str| {
+        let metrics = metrics.clone();
+        get(async move || match passes(&metrics) {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, otherwise),
+        })
+    };
+    let routes = Router::new()
+        .route("/healthz", probe(|metrics| metrics.is_alive(Instant::now()), "the agent's loop has stalled\n"))
+        .route("/readyz", probe(Metrics::is_ready, "starting\n"))
+        .route("/metrics", scrape(metrics.clone()));
+    axum::serve(listener, routes).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_manifests_write_them() {
+        let one = |text: &str| Ok(Address::One(text.parse().unwrap()));
+        assert_eq!(":7474".parse(), Ok(Address::Every(7474)));
+        assert_eq!("127.0.0.1:7474".parse(), one("127.0.0.1:7474"));
+        assert_eq!("[::1]:7474".parse(), one("[::1]:7474"));
+        assert_eq!("2001:db8::1:7474".parse(), one("[2001:db8::1]:7474"));
+        assert!("7474".parse::<Address>().is_err() && ":http".parse::<Address>().is_err());
+    }
+}
