@@ -44,7 +44,7 @@ enum Step {
 }
 
 fn step(with_pools: bool) -> impl Strategy<Value = Step> {
-    let asks = vec![
+    let asks = [
         ("moorlb.io/pool", "nodes"),
         ("moorlb.io/forwarding", "junk"),
         ("moorlb.io/pool", "p"),
