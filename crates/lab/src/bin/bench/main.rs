@@ -2,7 +2,9 @@
 
 mod direct;
 mod edge;
+mod kube_proxy;
 mod nodes;
+mod scale;
 
 use std::path::PathBuf;
 
@@ -30,6 +32,8 @@ enum Benchmark {
     Direct,
     /// The edge beside nginx and HAProxy.
     Edge,
+    /// 500 nodes and 5,000 Services, beside kube-proxy.
+    Scale,
 }
 
 fn main() {
@@ -44,6 +48,7 @@ fn main() {
             Benchmark::Edge => edge::run(&options),
             Benchmark::Nodes => nodes::run(&options),
             Benchmark::Direct => direct::run(&options),
+            Benchmark::Scale => scale::run(&options),
         }
     }
 }

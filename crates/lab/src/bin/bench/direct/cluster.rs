@@ -6,10 +6,10 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use moorlb_lab::{Daemon, KubeProxy, Lab, Pod, Service, ServiceBuilder, Value, equal, json, tool, within};
+use moorlb_lab::{Daemon, KubeProxy, Lab, Pod, Service, ServiceBuilder, Value, equal, json, within};
 
 use super::load::Sink;
-use crate::Options;
+use crate::{Options, kube_proxy};
 
 const DIRECT_PORT: u16 = 9012;
 const NAT_PORT: u16 = 9013;
@@ -90,8 +90,8 @@ impl Cluster {
         lab.nodes().iter().for_each(|node| node.sysctl("ipv4/conf/all/send_redirects", "0"));
         lab.nodes().iter().for_each(|node| node.sysctl("ipv4/conf/eth0/send_redirects", "0"));
 
-        let proxies =
-            [(2, KubeProxy::Iptables), (3, KubeProxy::Nftables)].map(|(node, mode)| start_proxy(&lab, node, mode));
+        let proxies = [(2, KubeProxy::Iptables), (3, KubeProxy::Nftables)]
+            .map(|(node, mode)| kube_proxy::start(&lab, node, mode));
         direct.wait_for_addresses(2);
         direct
             .wait_for_condition("direct return works", |condition| condition.message.contains("Forwarding is direct:"));
@@ -200,20 +200,6 @@ fn klipper(lab: &Lab, service: &Service) {
     ] {
         pod.sysctl(key, value);
     }
-}
-
-/// With the legacy iptables backend, which loads 5,000 Services in seconds where the other takes minutes.
-fn start_proxy(lab: &Lab, node: usize, mode: KubeProxy) -> Daemon {
-    let programs = lab.dir().join(format!("programs-{node}"));
-    std::fs::create_dir(&programs).expect("the lab's directory is writable");
-    let iptables = ["iptables", "ip6tables"].map(|name| ["", "-save", "-restore"].map(|verb| format!("{name}{verb}")));
-    let links = iptables.into_iter().flatten().map(|name| (name, tool("xtables-legacy-multi")));
-    for (name, program) in links.chain([("nft".to_owned(), tool("nft"))]) {
-        std::os::unix::fs::symlink(program, programs.join(name)).expect("the lab's directory is writable");
-    }
-    let mut command = lab.node(node).kube_proxy_command(mode, lab.admin_kubeconfig()).expect("a mode is given");
-    command.env("PATH", programs);
-    lab.node(node).spawn("kube-proxy", command)
 }
 
 fn filler(lab: &Lab, number: usize) -> [Value; 2] {

@@ -1,0 +1,56 @@
+//! What each node sends on the LAN while nothing happens, as real agents are added.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use moorlb_lab::stats::{Samples, Table};
+use moorlb_lab::{Lab, Node};
+
+use crate::Options;
+
+const PERIOD: Duration = Duration::from_secs(10);
+/// Each agent brings this many Services, so that every node holds addresses at every size.
+const SERVICES_EACH: usize = 3;
+
+pub(super) fn run(options: &Options) {
+    let sizes: &[usize] = if options.quick { &[5, 10] } else { &[10, 25, 50] };
+    let lab = Lab::builder(&options.moorlb).nodes(sizes[sizes.len() - 1] as u8).start();
+    lab.start_controller(&[]);
+    lab.api().apply("{apiVersion: moorlb.io/v1beta1, kind: AddressPool, metadata: {name: lan}, spec: {addresses: [192.0.2.64-192.0.2.254]}}");
+    let mut table = Table::new(&["agents", "frames a second from each node: median", "most"]);
+    let mut running = 0;
+    for &size in sizes {
+        let new = &lab.nodes()[std::mem::replace(&mut running, size)..size];
+        for node in new {
+            lab.start_agent(node, &[]);
+            lab.pod(node.name(), "web", node).port(8080).start();
+        }
+        for (node, number) in new.iter().flat_map(|node| (0..SERVICES_EACH).map(move |number| (node, number))) {
+            lab.service(&format!("{}-{number}", node.name()))
+                .app("web")
+                .family("IPv4")
+                .tcp(80, 8080)
+                .apply()
+                .wait_until_ready();
+        }
+        sleep(PERIOD);
+        let rates = rates(&lab, &lab.nodes()[..size]);
+        table.row(&[&size, &format!("{:.0}", rates.median()), &format!("{:.0}", rates.max())]);
+    }
+    println!("Heartbeats and probes, with a pod on every node and {SERVICES_EACH} Services for each:\n\n{table}");
+}
+
+/// Counts at the switch everything but TCP, which is the API's traffic.
+fn rates(lab: &Lab, nodes: &[Node]) -> Samples {
+    let switch = lab.lan().switch();
+    let counters: String = nodes.iter().map(|node| format!("iifname {} counter\n", node.link().port)).collect();
+    switch.nft(&format!(
+        "table bridge count {{\nchain in {{\ntype filter hook prerouting priority 0\nmeta l4proto tcp accept\n{counters}}}\n}}"
+    ));
+    sleep(PERIOD);
+    let listing = switch.sh("nft list table bridge count && nft delete table bridge count");
+    let mut rates = Samples::default();
+    let counts = listing.split("packets ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse::<f64>().ok());
+    counts.for_each(|count| rates.push(count / PERIOD.as_secs_f64()));
+    rates
+}
