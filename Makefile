@@ -14,7 +14,7 @@ OUT := $(or $(CARGO_TARGET_DIR),target)
 SUDO := $(if $(AS_ROOT),sudo)
 SCRIPTS = .ci/run $(shell find scripts crates -name '*.sh')
 
-.PHONY: help demo demo-up test lint bench setup demo-build
+.PHONY: help demo demo-up test lint bench chaos setup demo-build
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -42,6 +42,11 @@ bench: setup ## Run every benchmark; BENCH="nodes --quick" narrows them
 	cargo build --locked --workspace --release
 	$(WHY_ROOT)
 	$(SUDO) $(OUT)/release/bench $(BENCH)
+
+chaos: setup ## Break a cluster for 30 minutes; CHAOS="--seed 7 --minutes 5" repeats or shortens a run
+	cargo build --locked --workspace --release
+	$(WHY_ROOT)
+	$(SUDO) $(OUT)/release/chaos $(CHAOS)
 
 setup: ## Only install the tools
 	@scripts/setup.sh

@@ -34,6 +34,7 @@
 mod api;
 pub mod bgp;
 mod cases;
+pub mod chaos;
 mod control_plane;
 mod daemon;
 mod dial;
