@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use aya::maps::{MapData, MapInfo};
 use aya_obj::Object;
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Context, Error};
 
@@ -30,6 +31,10 @@ pub(super) struct Program {
 
 /// Takes over those maps of the `attached` programs that have the expected name and shape, and creates the others.
 pub(super) fn load(attached: &HashSet<u32>) -> Result<Loaded, Error> {
+    // CAP_BPF would do for loading, but the next agent could not reopen the maps and would forget every connection.
+    if !capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN)) {
+        return Err(Error { action: "use eBPF", cause: "the agent needs the capability CAP_SYS_ADMIN".into() });
+    }
     let bytes = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
     let mut object = Object::parse(bytes).context("read the eBPF program")?;
     let inherited = maps_of(attached).context("open the earlier agent's eBPF maps")?;
@@ -55,10 +60,7 @@ pub(super) fn load(attached: &HashSet<u32>) -> Result<Loaded, Error> {
         let code = code.ok_or(io::Error::from(io::ErrorKind::NotFound)).context("read the eBPF program")?;
         Program::load(name, &code.instructions).context("load the eBPF program, which needs Linux 5.11")
     };
-    let loaded = Loaded { ingress: load(INGRESS)?, egress: load(EGRESS)?, maps };
-    // Without this right the next agent would forget every connection, so it is better not to steer at all.
-    maps_of(&HashSet::from([loaded.ingress.id])).context("reopen the eBPF maps, which needs CAP_SYS_ADMIN")?;
-    Ok(loaded)
+    Ok(Loaded { ingress: load(INGRESS)?, egress: load(EGRESS)?, maps })
 }
 
 fn maps_of(programs: &HashSet<u32>) -> io::Result<Vec<MapInfo>> {
