@@ -110,7 +110,7 @@ impl Dial {
     }
 
     fn socket(&self, kind: Type) -> io::Result<Socket> {
-        let socket = self.host.enter(|| Socket::new(Domain::for_address(self.target), kind, None))?;
+        let socket = self.host.socket(Domain::for_address(self.target), kind)?;
         socket.set_read_timeout(Some(self.timeout))?;
         socket.set_write_timeout(Some(self.timeout))?;
         if let Some(source) = self.source {

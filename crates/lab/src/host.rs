@@ -2,13 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::{fmt, panic, thread};
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use socket2::{Domain, Socket, Type};
 
 use crate::daemon::Daemon;
 use crate::sandbox::Sandbox;
@@ -61,15 +62,25 @@ impl Host {
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         thread::scope(|scope| {
             let inside = scope.spawn(|| {
-                self.move_this_thread_in();
+                move_this_thread(&self.handle);
                 work()
             });
             inside.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
         })
     }
 
-    pub(crate) fn move_this_thread_in(&self) {
-        move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::Network)).must("enter a namespace");
+    /// Opens a socket in the namespace. Unlike [`Host::enter`] it needs no new thread, which is slow to be scheduled
+    /// on a busy machine.
+    pub(crate) fn socket(&self, domain: Domain, kind: Type) -> io::Result<Socket> {
+        // Teardown kills any process whose main thread is in the namespace.
+        if rustix::thread::gettid() == rustix::process::getpid() {
+            return self.enter(|| Socket::new(domain, kind, None));
+        }
+        let home = File::open("/proc/thread-self/ns/net")?;
+        move_this_thread(&self.handle);
+        let socket = Socket::new(domain, kind, None);
+        move_this_thread(&home);
+        socket
     }
 
     /// A command with a clean environment, for [`Host::run`] or [`Host::spawn`].
@@ -77,7 +88,7 @@ impl Host {
         let mut command = Command::new(program);
         // Nothing inherited may name a proxy or another cluster.
         command.env_clear().env("PATH", tools::search_path()).env("HOME", &self.sandbox.dir);
-        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("RUST_") || name == "MOORLB_LOG"));
+        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("RUST_") || name == "MOORLB_LOG_LEVEL"));
         command
     }
 
@@ -161,6 +172,10 @@ impl Host {
         });
         Output::from(output).stdout_or_panic(format_args!("`{program}` on {} with\n{input}\n", self.name))
     }
+}
+
+fn move_this_thread(namespace: &File) {
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).must("enter a namespace");
 }
 
 impl fmt::Debug for Host {

@@ -121,12 +121,12 @@ impl Server {
 
     fn bind(&self, address: SocketAddr, kind: Type) -> Socket {
         let open = || {
-            let socket = Socket::new(Domain::for_address(address), kind, None)?;
+            let socket = self.host.socket(Domain::for_address(address), kind)?;
             socket.set_reuse_address(kind == Type::STREAM)?;
             socket.set_nonblocking(true)?;
             socket.bind(&address.into()).map(|()| socket)
         };
-        self.host.enter(open).must(format_args!("bind {address} on {:?}", self.host))
+        open().must(format_args!("bind {address} on {:?}", self.host))
     }
 }
 

@@ -1,16 +1,18 @@
-//! Node addresses: how soon a new Service answers, and what an idle agent costs.
+//! Node addresses: how soon a change takes effect, and what an idle agent costs.
 
 use std::net::SocketAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use moorlb_lab::stats::{Samples, Table, verdict};
-use moorlb_lab::{Daemon, KubeProxy, Lab, eventually};
+use moorlb_lab::{Daemon, Failure, KubeProxy, Lab};
 
 use crate::Options;
 
 const TARGET_MS: f64 = 100.0;
 const TARGET_MEMORY_RATIO: f64 = 0.5;
+/// How long one attempt waits, and so the most that a dropped packet adds to a figure.
+const ATTEMPT: Duration = Duration::from_millis(20);
 
 pub(crate) fn run(options: &Options) {
     let lab = Lab::builder(&options.moorlb).kube_proxy(KubeProxy::Nftables).start();
@@ -18,6 +20,7 @@ pub(crate) fn run(options: &Options) {
     lab.pod("web-1", "web", lab.node(1)).port(9011).start();
     first_answers(&lab, if options.quick { 5 } else { 30 });
     idle_cost(&lab, Duration::from_secs(if options.quick { 2 } else { 15 }));
+    reactions(&lab, if options.quick { 2 } else { 10 });
 }
 
 /// Times both products on the same Services: MoorLB at the node's address, kube-proxy at the NodePort.
@@ -47,20 +50,71 @@ fn first_answers(lab: &Lab, rounds: u16) {
 }
 
 fn first_answer(lab: &Lab, target: SocketAddr) -> Instant {
-    let dial = lab.client().dial(target).timeout(Duration::from_millis(20));
+    let dial = lab.client().dial(target).timeout(ATTEMPT);
+    moment("it answers", || dial.fetch_tcp().is_ok())
+}
+
+/// When `done` first held, to within a few milliseconds.
+fn moment(what: &str, mut done: impl FnMut() -> bool) -> Instant {
     let deadline = Instant::now() + Duration::from_secs(30);
-    while let Err(failure) = dial.fetch_tcp() {
-        assert!(Instant::now() < deadline, "{target} never answered: {failure}");
+    while !done() {
+        assert!(Instant::now() < deadline, "not within 30 s: {what}");
         sleep(Duration::from_millis(3));
     }
     Instant::now()
 }
 
+/// The times that MoorLB promises, from the change to its effect on packets.
+fn reactions(lab: &Lab, rounds: u16) {
+    let node = lab.node(0);
+    let pods = ["a", "b"].map(|app| lab.pod(app, app, node).port(9011).start());
+    let mut rows = [
+        ("a pod turns unready; its UDP flow is refused", 2000.0, Samples::default()),
+        ("a port's holder is deleted; the waiting Service answers", 2000.0, Samples::default()),
+        ("MoorLB's table is deleted; it answers again", 5000.0, Samples::default()),
+        ("a host process starts listening; it has its port", 2000.0, Samples::default()),
+        ("a Service is deleted; its port is closed", 2000.0, Samples::default()),
+    ];
+    for port in 9200..9200 + rounds {
+        let dial = lab.client().dial((node.addresses().v4, port)).timeout(ATTEMPT);
+        let answers = |server: &str| dial.fetch_tcp().is_ok_and(|answer| answer.server == server);
+        let service =
+            |app: &str| lab.service(&format!("{app}-{port}")).app(app).tcp(port, 9011).udp(port, 9011).apply();
+        let mut rows = rows.iter_mut();
+        let mut time = |change: &mut dyn FnMut(), done: &dyn Fn() -> bool| {
+            let (what, _, samples) = rows.next().expect("a row for each step");
+            // At a random point of whatever the agent does periodically.
+            sleep(Duration::from_millis(rand::random_range(200..1200)));
+            let start = Instant::now();
+            change();
+            samples.push_ms(moment(what, done) - start);
+        };
+
+        pods[0].set_ready(true);
+        let holder = service("a");
+        let flow = dial.udp().expect("a UDP socket");
+        moment("the flow is answered", || flow.ask().is_ok());
+        let waiting = service("b");
+        waiting.wait_for_reason("PortConflict");
+        time(&mut || pods[0].set_ready(false), &|| flow.ask() == Err(Failure::Refused));
+        time(&mut || holder.delete(), &|| answers("b"));
+        time(&mut || drop(node.nft("delete table ip moorlb")), &|| answers("b"));
+        let mut listener = None;
+        time(&mut || listener = Some(node.serve("host", port)), &|| answers("host"));
+        drop(listener);
+        moment("the Service has its port again", || answers("b"));
+        time(&mut || waiting.delete(), &|| dial.fetch_tcp() == Err(Failure::Refused));
+    }
+
+    let mut table = Table::new(&["change and effect", "median ms", "worst ms", "target ms", ""]);
+    for (what, target, samples) in rows {
+        let [median, worst] = [samples.median(), samples.max()].map(|ms| format!("{ms:.0}"));
+        table.row(&[&what, &median, &worst, &target, &verdict(samples.max() <= target)]);
+    }
+    print!("\n{table}");
+}
+
 fn idle_cost(lab: &Lab, period: Duration) {
-    eventually("every Service is ready", || {
-        let services = lab.api().list("Service");
-        services.iter().all(|s| s["spec"]["type"] != "LoadBalancer" || s["status"]["conditions"][0]["status"] == "True")
-    });
     sleep(Duration::from_secs(2));
     let groups: [(&str, Vec<Daemon>); 3] = [
         ("MoorLB agent", lab.nodes().iter().map(|node| lab.agent(node)).collect()),
