@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the lab needs on Debian or Ubuntu. It does nothing, and asks for nothing, when all is there.
 #
+#   scripts/setup.sh image  enough to build MoorLB and its images
 #   scripts/setup.sh demo   enough to build MoorLB and run a lab
 #   scripts/setup.sh        also the peers and linters of the tests and benchmarks
 set -euo pipefail
@@ -9,8 +10,10 @@ set -euo pipefail
 readonly CACHE=/var/cache/moorlb-lab
 readonly RUST_VERSION=1.95
 readonly CARGO_DENY_VERSION=0.19.0
+readonly HELM_VERSION=4.2.0
+readonly TRAEFIK_VERSION=3.7.1
 readonly KUBERNETES_VERSION=1.34.3
-readonly KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-proxy kubectl)
+readonly KUBERNETES_PROGRAMS=(kube-apiserver kube-controller-manager kube-proxy kube-scheduler kubectl kubelet)
 # Of kubernetes-server-linux-ARCH.tar.gz, from CHANGELOG/CHANGELOG-1.34.md in Kubernetes' repository.
 declare -rA KUBERNETES_SHA512=(
     [amd64]=6dacc62cf3def4873c680bd308fa88eb0ee857e4ca4e19723921172f7e6d4f7f774ea7742d59fa051807856896affb4fe86e55fc2612e2c3f729e5e10cde3200
@@ -22,8 +25,10 @@ readonly LAB_PACKAGES=(
     util-linux
 )
 readonly TEST_PACKAGES=(bird2 ethtool frr haproxy keepalived libnginx-mod-stream nginx shellcheck tcpdump)
+# For the lab with real kubelets.
+readonly NODE_PACKAGES=(containernetworking-plugins netbase socat)
 # PACKAGE:UNIT. The lab runs these inside its namespaces; the machine itself should not.
-readonly SERVICES=(bird2:bird etcd-server:etcd frr:frr haproxy:haproxy keepalived:keepalived nginx:nginx)
+readonly SERVICES=(bird2:bird containerd:containerd etcd-server:etcd frr:frr haproxy:haproxy keepalived:keepalived nginx:nginx)
 
 export PATH="$CACHE/bin:${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin"
 
@@ -139,12 +144,38 @@ fetch_cargo_deny() {
     cargo install --quiet --locked --root "$1" "cargo-deny@$CARGO_DENY_VERSION"
 }
 
+fetch_helm_and_traefik() {
+    from_conda_forge "$1" kubernetes-helm="$HELM_VERSION" traefik="$TRAEFIK_VERSION" && return
+    local arch
+    arch=$(dpkg --print-architecture)
+    say "downloading the official Helm $HELM_VERSION and Traefik $TRAEFIK_VERSION releases"
+    mkdir -p "$1/bin" &&
+        curl --proto '=https' --fail --location "https://get.helm.sh/helm-v$HELM_VERSION-linux-$arch.tar.gz" |
+        tar -xz -C "$1/bin" --strip-components=1 "linux-$arch/helm" &&
+        curl --proto '=https' --fail --location \
+            "https://github.com/traefik/traefik/releases/download/v$TRAEFIK_VERSION/traefik_v${TRAEFIK_VERSION}_linux_$arch.tar.gz" |
+        tar -xz -C "$1/bin" traefik
+}
+
+install_for_real_nodes() {
+    install_packages "${NODE_PACKAGES[@]}"
+    # Docker's own containerd package conflicts with Debian's, and serves as well.
+    have containerd || install_packages containerd runc
+    [[ -x $CACHE/bin/helm && -x $CACHE/bin/traefik ]] || fill_cache fetch_helm_and_traefik helm traefik
+}
+
 case ${1:-all} in
+image)
+    install_packages binutils ca-certificates clang curl gcc libc6-dev netbase nftables
+    install_rust
+    exit
+    ;;
 demo) install_packages "${LAB_PACKAGES[@]}" ;;
 all) install_packages "${LAB_PACKAGES[@]}" "${TEST_PACKAGES[@]}" ;;
-*) die "usage: $0 [demo]" ;;
+*) die "usage: $0 [demo|image]" ;;
 esac
 load_bridge_filter
 install_rust
 install_kubernetes
+if [[ ${1:-all} == all ]]; then install_for_real_nodes; fi
 if [[ ${1:-all} == all ]] && ! have cargo-deny; then fill_cache fetch_cargo_deny cargo-deny; fi

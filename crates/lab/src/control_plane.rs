@@ -47,7 +47,7 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts etcd and the API server, without waiting for the latter.
-    pub(crate) fn launch(sandbox: &Arc<Sandbox>, host: &Host, address: IpAddr) -> Self {
+    pub(crate) fn launch(sandbox: &Arc<Sandbox>, host: &Host, address: IpAddr, kubelets: bool) -> Self {
         let mut etcd = host.command(tool("etcd"));
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn"]);
         etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64").current_dir(&sandbox.dir);
@@ -74,13 +74,14 @@ impl ControlPlane {
             "--service-account-key-file=accounts.pub",
             "--service-account-signing-key-file=accounts.key",
             "--service-cluster-ip-range=10.43.0.0/16,fd00:43::/112",
-            // The controllers that these two rely on are not run.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            // The controllers that these plugins rely on are not run.
+            "--disable-admission-plugins=TaintNodesByCondition",
             "--enable-priority-and-fairness=false",
             "--allow-privileged",
             "--audit-policy-file=audit.yaml",
             "--audit-log-path=logs/audit.log",
         ]);
+        server.args((!kubelets).then_some("--disable-admission-plugins=ServiceAccount"));
         host.spawn("kube-apiserver", server);
 
         let admin_kubeconfig = write_kubeconfig(sandbox, address, "admin", &admin);

@@ -1,5 +1,7 @@
 //! Builds a whole lab, and takes it down.
 
+mod machine;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -26,6 +28,7 @@ pub struct Builder {
     pod_network: PodNetwork,
     kube_proxy: KubeProxy,
     cluster: bool,
+    kubelets: bool,
 }
 
 /// A running lab. Dropping it removes everything, and so does the end of this process, however that comes.
@@ -73,6 +76,12 @@ impl Builder {
         Self { kube_proxy, ..self }
     }
 
+    /// Also runs a real kubelet and containerd on each node, a scheduler, and the controllers of Deployments,
+    /// DaemonSets and Jobs. Pods then come from images: see [`Lab::import_image`].
+    pub fn kubelets(self) -> Self {
+        Self { kubelets: true, ..self }
+    }
+
     /// Builds only the network, in a fraction of a second: no API, and so no pods.
     pub fn without_kubernetes(self) -> Self {
         Self { cluster: false, ..self }
@@ -85,7 +94,8 @@ impl Builder {
         let lan = Lan::create(&sandbox, "switch", 0, "192.0.2.0/24", "2001:db8::/64");
         let control = leaf(&sandbox, &lan, "control", CONTROL);
         // The API server starts while the rest of the network is built.
-        let control_plane = self.cluster.then(|| ControlPlane::launch(&sandbox, &control, lan.addresses(CONTROL).v4));
+        let control_plane =
+            self.cluster.then(|| ControlPlane::launch(&sandbox, &control, lan.addresses(CONTROL).v4, self.kubelets));
 
         let router = Host::create(&sandbox, "router");
         router.sysctls(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
@@ -118,7 +128,7 @@ impl Builder {
             self.finish_cluster(control_plane, &nodes);
         }
 
-        Lab {
+        let lab = Lab {
             moorlb: std::path::absolute(&self.moorlb).unwrap_or(self.moorlb),
             pod_network: self.pod_network,
             pods: Mutex::default(),
@@ -136,7 +146,11 @@ impl Builder {
             outside,
             nodes,
             _teardown: teardown,
+        };
+        if self.kubelets {
+            lab.start_kubelets();
         }
+        lab
     }
 
     fn finish_cluster(&self, control_plane: &ControlPlane, nodes: &[Node]) {
@@ -160,6 +174,7 @@ impl Lab {
             pod_network: PodNetwork::Routed,
             kube_proxy: KubeProxy::None,
             cluster: true,
+            kubelets: false,
         }
     }
 

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Waits for standard input to close, then removes the lab whose directory is $1: its processes, namespaces, mounts
-# and files. The lab's owner holds the other end, so this runs however the owner ends.
+# Waits for standard input to close, then removes the lab whose directory is $1: its processes, namespaces, cgroups,
+# mounts and files. The lab's owner holds the other end, so this runs however the owner ends.
 trap '' INT HUP TERM
 dir=${1:?the directory of a lab}
 read -r _
@@ -20,6 +20,15 @@ for _ in 1 2 3 4 5; do
         ip netns delete "${path##*/}"
     done
     [ -n "$found" ] || break
+done
+
+# Only a lab with kubelets has these. A cgroup is busy until its last process has been reaped.
+for group in /sys/fs/cgroup/"${dir##*/}" /sys/fs/cgroup/*/"${dir##*/}"; do
+    case $group in */lab????????) ;; *) continue ;; esac
+    for _ in $(seq 100); do
+        [ -d "$group" ] || break
+        find "$group" -depth -type d -exec rmdir {} + || sleep 0.1
+    done
 done
 
 findmnt -rn -o TARGET | grep "^$dir/" | sort -r | xargs -r umount --lazy
