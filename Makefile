@@ -14,11 +14,11 @@ OUT := $(or $(CARGO_TARGET_DIR),target)
 SUDO := $(if $(AS_ROOT),sudo)
 SCRIPTS = .ci/run $(shell find scripts crates -name '*.sh')
 
-.PHONY: help demo demo-up test lint bench chaos setup demo-build
+.PHONY: help demo demo-up test lint bench chaos image tarball package-test crds setup demo-build release-build
 .NOTPARALLEL:
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
 demo: demo-build ## Show MoorLB on a three-node cluster, then remove the cluster
 	$(WHY_ROOT)
@@ -48,8 +48,28 @@ chaos: setup ## Break a cluster for 30 minutes; CHAOS="--seed 7 --minutes 5" rep
 	$(WHY_ROOT)
 	$(SUDO) $(OUT)/release/chaos $(CHAOS)
 
+image: release-build ## Write target/moorlb-image.tar and, for k3d, target/moorlb-edge-image.tar
+	scripts/package.sh images $(OUT)/release/moorlb $(OUT)
+	@test $$(stat --format=%s $(OUT)/moorlb-image.tar) -le $$((30 << 20)) || { echo "The image is over 30 MiB."; exit 1; }
+
+tarball: release-build ## Write the release tarball, with its systemd unit, into target/
+	scripts/package.sh tarball $(OUT)/release/moorlb $(OUT)
+
+package-test: setup image ## Run the install tests on the release build that `cargo install` makes of the last commit
+	cargo install --locked --force --git file://$(CURDIR) --rev $$(git rev-parse HEAD) --target-dir $(OUT) --root $(OUT)/installed moorlb
+	$(WHY_ROOT)
+	MOORLB_BINARY=$(abspath $(OUT))/installed/bin/moorlb cargo test --locked --workspace $(AS_ROOT) --test install
+
+crds: ## Write the chart's CRDs from the code
+	cargo build --locked --workspace
+	$(OUT)/debug/moorlb manifests --crds >deploy/crds/moorlb.yaml
+
 setup: ## Only install the tools
 	@scripts/setup.sh
+
+release-build:
+	@scripts/setup.sh image
+	cargo build --locked --release
 
 demo-build:
 	@scripts/setup.sh demo

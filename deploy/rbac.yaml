@@ -35,6 +35,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [moorlb-controller], verbs: [get, update]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [moorlb-key], verbs: [get]}
+  # The order that `moorlb uninstall` gives.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [moorlb-uninstall], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -61,6 +63,7 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
   # The heartbeat key and BGP passwords.
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [moorlb-uninstall], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,10 +1,16 @@
-//! `moorlb manifests`: the objects that install MoorLB.
+//! `moorlb manifests`: the objects that install MoorLB. The Helm chart is made from the same files.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use moorlb_api::names;
+use serde_json::{Value, json};
 
 use super::output;
+
+const ROLES: &str = include_str!("../../../../deploy/rbac.yaml");
+const ADMISSION: &str = include_str!("../../../../deploy/admission.yaml");
+const WORKLOADS: [&str; 2] =
+    [include_str!("../../../../deploy/controller.yaml"), include_str!("../../../../deploy/agent.yaml")];
 
 #[derive(Args)]
 #[group(skip)]
@@ -12,14 +18,87 @@ pub(crate) struct Options {
     /// Print only the CustomResourceDefinitions
     #[arg(long)]
     crds: bool,
+    /// The image that the pods run
+    #[arg(long, default_value_t = default_image(), value_name = "NAME", conflicts_with = "crds")]
+    image: String,
+    /// A flag for `moorlb controller`; can be repeated
+    #[arg(long, allow_hyphen_values = true, value_name = "FLAG", conflicts_with = "crds")]
+    controller_arg: Vec<String>,
+    /// A flag for `moorlb agent`; can be repeated
+    #[arg(long, allow_hyphen_values = true, value_name = "FLAG", conflicts_with = "crds")]
+    agent_arg: Vec<String>,
+    /// Leave out the policy that limits each agent to its own objects, which needs Kubernetes 1.30
+    #[arg(long, conflicts_with = "crds")]
+    no_admission_policy: bool,
 }
 
 pub(crate) fn run(options: &Options, namespace: &str) -> Result<()> {
-    let mut documents = moorlb_api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
+    let mut objects = crds()?;
     if !options.crds {
-        documents.push(format!("apiVersion: v1\nkind: Namespace\nmetadata: {{name: {namespace:?}}}\n"));
-        documents
-            .push(include_str!("../../../../deploy/rbac.yaml").replace(names::NAMESPACE, &format!("{namespace:?}")));
+        objects.push(namespace_object(namespace));
+        objects.extend(roles(namespace)?);
+        if !options.no_admission_policy {
+            objects.extend(admission_policy(namespace)?);
+        }
+        for (mut workload, flags) in
+            workloads(namespace)?.into_iter().zip([&options.controller_arg, &options.agent_arg])
+        {
+            let container = &mut workload["spec"]["template"]["spec"]["containers"][0];
+            container["image"] = options.image.as_str().into();
+            if let Some(args) = container["args"].as_array_mut() {
+                args.extend(flags.iter().map(|flag| json!(flag)));
+            }
+            objects.push(workload);
+        }
     }
-    output::print(&documents.join("---\n"))
+    output::print(&objects.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?.join("---\n"))
+}
+
+pub(super) fn crds() -> Result<Vec<Value>> {
+    Ok(moorlb_api::crds().iter().map(serde_json::to_value).collect::<Result<_, _>>()?)
+}
+
+pub(super) fn namespace_object(name: &str) -> Value {
+    // The agent's host network and capabilities are beyond the baseline Pod Security Standard.
+    let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+}
+
+pub(super) fn roles(namespace: &str) -> Result<Vec<Value>> {
+    read(ROLES, namespace)
+}
+
+pub(super) fn admission_policy(namespace: &str) -> Result<Vec<Value>> {
+    read(ADMISSION, namespace)
+}
+
+/// The controller's, then the agent's.
+pub(super) fn workloads(namespace: &str) -> Result<Vec<Value>> {
+    read(&WORKLOADS.join("---\n"), namespace)
+}
+
+fn default_image() -> String {
+    // No registry serves `localhost`, so a node that lacks the image cannot be given a stranger's.
+    let repository = option_env!("MOORLB_IMAGE_REPOSITORY").unwrap_or("localhost/moorlb");
+    format!("{repository}:{}", env!("CARGO_PKG_VERSION"))
+}
+
+fn read(yaml: &str, namespace: &str) -> Result<Vec<Value>> {
+    // The name also goes into the admission policy's expressions.
+    let is_label = (1..=63).contains(&namespace.len())
+        && namespace.trim_matches('-') == namespace
+        && namespace.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+    ensure!(is_label, "--system-namespace {namespace:?} is no namespace: use up to 63 of a-z, 0-9 and inner hyphens");
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(yaml)?;
+    objects.iter_mut().for_each(|object| move_to(namespace, object));
+    Ok(objects)
+}
+
+fn move_to(namespace: &str, value: &mut Value) {
+    match value {
+        Value::String(text) => *text = text.replace(names::NAMESPACE, namespace),
+        Value::Array(items) => items.iter_mut().for_each(|item| move_to(namespace, item)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| move_to(namespace, field)),
+        _ => {}
+    }
 }

@@ -1,0 +1,1291 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: addresspools.moorlb.io
+spec:
+  group: moorlb.io
+  names:
+    categories:
+    - moorlb
+    kind: AddressPool
+    plural: addresspools
+    singular: addresspool
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.addresses
+      name: Addresses
+      type: string
+    - jsonPath: .spec.autoAssign
+      name: Auto
+      type: boolean
+    - jsonPath: .status.used
+      name: Used
+      type: integer
+    - jsonPath: .status.ipv4.free
+      name: Free IPv4
+      type: integer
+    - jsonPath: .status.ipv6.free
+      name: Free IPv6
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Addresses for LoadBalancer Services. A pool named nodes restricts the use of
+          the nodes' own addresses.
+        properties:
+          spec:
+            description: >-
+              Addresses for LoadBalancer Services, who may have them, and how the network
+              learns where they are.
+            properties:
+              addresses:
+                description: >-
+                  Single addresses, ranges (192.0.2.240-192.0.2.250) and CIDRs, of either family.
+                  They are used in this order.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 1024
+                type: array
+              announce:
+                description: >-
+                  How the network learns of the addresses. The entries add up. The default is ARP
+                  and NDP from any node.
+                items:
+                  description: Exactly one of l2, bgp and none.
+                  properties:
+                    bgp:
+                      description: Nodes announce routes to their BGP peers.
+                      nullable: true
+                      properties:
+                        aggregationLength:
+                          description: Announces the IPv4 prefix of this length around each address. The default is 32.
+                          format: int64
+                          maximum: 32.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        aggregationLengthV6:
+                          description: The same for IPv6. The default is 128.
+                          format: int64
+                          maximum: 128.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        asPathPrepend:
+                          description: How many more times myASN appears in the AS path sent to eBGP peers.
+                          format: int64
+                          maximum: 32.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        communities:
+                          description: >-
+                            Standard (64500:1), large (4200000000:1:2) and well-known (no-export)
+                            communities.
+                          items:
+                            maxLength: 64
+                            type: string
+                          maxItems: 128
+                          type: array
+                        localPreference:
+                          description: Sent to iBGP peers. The default is 100.
+                          format: int64
+                          maximum: 4294967295.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        med:
+                          description: The multi-exit discriminator. Routers prefer the lower.
+                          format: int64
+                          maximum: 4294967295.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        nodeSelectors:
+                          description: Only nodes that match one of these announce.
+                          items:
+                            description: A label selector. All its terms must hold; an empty one matches everything.
+                            properties:
+                              matchExpressions:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    operator:
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                            type: object
+                          type: array
+                        peerSelectors:
+                          description: Announces to the BGPPeers that match any of these, besides those in peers.
+                          items:
+                            description: A label selector. All its terms must hold; an empty one matches everything.
+                            properties:
+                              matchExpressions:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    operator:
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                            type: object
+                          type: array
+                        peers:
+                          description: Names of BGPPeers to announce to. With neither this nor peerSelectors, all are.
+                          items:
+                            type: string
+                          type: array
+                        serviceSelectors:
+                          description: Only Services that match one of these are announced.
+                          items:
+                            description: A label selector. All its terms must hold; an empty one matches everything.
+                            properties:
+                              matchExpressions:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    operator:
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                            type: object
+                          type: array
+                        weightByEndpoints:
+                          description: >-
+                            Under externalTrafficPolicy Local, each node gives its number of endpoints as
+                            the route's link bandwidth.
+                          type: boolean
+                      type: object
+                    l2:
+                      description: One node answers ARP and NDP for each address.
+                      nullable: true
+                      properties:
+                        gateways:
+                          description: |-
+                            The routers that replies go back through, if the link is not the nodes' default one. Needed only where the
+                            nodes have no default route through that link at all, not even one with a worse metric.
+                          items:
+                            format: ip
+                            type: string
+                          maxItems: 16
+                          type: array
+                        interfaces:
+                          description: |-
+                            Names of the links to announce on. The default is the link whose subnet has the address, else the node
+                            address's link.
+                          items:
+                            type: string
+                          type: array
+                        nodeSelectors:
+                          description: Only nodes that match one of these hold addresses.
+                          items:
+                            description: A label selector. All its terms must hold; an empty one matches everything.
+                            properties:
+                              matchExpressions:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    operator:
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                            type: object
+                          type: array
+                        preferredNodeSelectors:
+                          description: Among those, a new holder is the node whose matching entries weigh most.
+                          items:
+                            properties:
+                              preference:
+                                description: A label selector. All its terms must hold; an empty one matches everything.
+                                properties:
+                                  matchExpressions:
+                                    items:
+                                      properties:
+                                        key:
+                                          type: string
+                                        operator:
+                                          enum:
+                                          - In
+                                          - NotIn
+                                          - Exists
+                                          - DoesNotExist
+                                          type: string
+                                        values:
+                                          items:
+                                            type: string
+                                          type: array
+                                      required:
+                                      - key
+                                      - operator
+                                      type: object
+                                    type: array
+                                  matchLabels:
+                                    additionalProperties:
+                                      type: string
+                                    type: object
+                                type: object
+                              weight:
+                                format: uint8
+                                maximum: 100.0
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - preference
+                            - weight
+                            type: object
+                          type: array
+                        serviceSelectors:
+                          description: Announces only the addresses of Services that match one of these.
+                          items:
+                            description: A label selector. All its terms must hold; an empty one matches everything.
+                            properties:
+                              matchExpressions:
+                                items:
+                                  properties:
+                                    key:
+                                      type: string
+                                    operator:
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  type: string
+                                type: object
+                            type: object
+                          type: array
+                      type: object
+                    none:
+                      description: Only allocates. Something else must bring the packets to the nodes.
+                      nullable: true
+                      type: object
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "each announcement needs exactly one of l2: {}, bgp: {} and none: {}"
+                    rule: "[has(self.l2), has(self.bgp), has(self.none)].exists_one(set, set)"
+                maxItems: 64
+                type: array
+                x-kubernetes-validations:
+                - message: none cannot be combined with other announcements
+                  rule: size(self) <= 1 || self.all(entry, !has(entry.none))
+              autoAssign:
+                default: true
+                description: Whether Services that ask for nothing get addresses from this pool.
+                type: boolean
+              ignoreExcludeLabel:
+                description: >-
+                  Also uses nodes labelled
+                  node.kubernetes.io/exclude-from-external-load-balancers.
+                type: boolean
+              namespaceSelectors:
+                description: Admits the namespaces that match any of these, besides those in namespaces.
+                items:
+                  description: A label selector. All its terms must hold; an empty one matches everything.
+                  properties:
+                    matchExpressions:
+                      items:
+                        properties:
+                          key:
+                            type: string
+                          operator:
+                            enum:
+                            - In
+                            - NotIn
+                            - Exists
+                            - DoesNotExist
+                            type: string
+                          values:
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                  type: object
+                type: array
+              namespaces:
+                description: >-
+                  Namespaces whose Services are admitted. With neither this nor
+                  namespaceSelectors, all are.
+                items:
+                  type: string
+                type: array
+              nodeSelectors:
+                description: Only nodes that match one of these serve or announce the pool.
+                items:
+                  description: A label selector. All its terms must hold; an empty one matches everything.
+                  properties:
+                    matchExpressions:
+                      items:
+                        properties:
+                          key:
+                            type: string
+                          operator:
+                            enum:
+                            - In
+                            - NotIn
+                            - Exists
+                            - DoesNotExist
+                            type: string
+                          values:
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                  type: object
+                type: array
+              priority:
+                description: >-
+                  Higher is tried first. Among equals, pools that select their Services come
+                  first, then names in order.
+                format: int32
+                type: integer
+              serviceSelectors:
+                description: Admits only Services that match one of these.
+                items:
+                  description: A label selector. All its terms must hold; an empty one matches everything.
+                  properties:
+                    matchExpressions:
+                      items:
+                        properties:
+                          key:
+                            type: string
+                          operator:
+                            enum:
+                            - In
+                            - NotIn
+                            - Exists
+                            - DoesNotExist
+                            type: string
+                          values:
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                  type: object
+                type: array
+              shareAcrossNamespaces:
+                description: Lets Services of different namespaces share an address.
+                type: boolean
+              skipEndAddresses:
+                description: Never hand out IPv4 addresses that end in .0 or .255.
+                type: boolean
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              ipv4:
+                default:
+                  free: 0
+                  used: 0
+                properties:
+                  free:
+                    default: 0
+                    description: Capped at 2^53 - 1, the most that every JSON reader holds exactly.
+                    format: int64
+                    type: integer
+                  used:
+                    default: 0
+                    format: int64
+                    type: integer
+                type: object
+              ipv6:
+                default:
+                  free: 0
+                  used: 0
+                properties:
+                  free:
+                    default: 0
+                    description: Capped at 2^53 - 1, the most that every JSON reader holds exactly.
+                    format: int64
+                    type: integer
+                  used:
+                    default: 0
+                    format: int64
+                    type: integer
+                type: object
+              used:
+                default: 0
+                description: Addresses in use, of both families. A shared address counts once.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: AddressPool
+        type: object
+        x-kubernetes-validations:
+        - message: spec.addresses needs at least one address, range or CIDR
+          rule: >-
+            self.metadata.name == 'nodes' || (has(self.spec.addresses) &&
+            size(self.spec.addresses) > 0)
+        - message: "the nodes' own addresses need no announcing: remove spec.announce"
+          rule: self.metadata.name != 'nodes' || !has(self.spec.announce)
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: bgppeers.moorlb.io
+spec:
+  group: moorlb.io
+  names:
+    categories:
+    - moorlb
+    kind: BGPPeer
+    plural: bgppeers
+    singular: bgppeer
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.peerAddress
+      name: Address
+      type: string
+    - jsonPath: .spec.interface
+      name: Interface
+      priority: 1
+      type: string
+    - jsonPath: .spec.peerASN
+      name: Peer ASN
+      type: integer
+    - jsonPath: .status.nodes
+      name: Nodes
+      type: integer
+    - jsonPath: .status.established
+      name: Established
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A router to which nodes announce the addresses of pools that use BGP.
+        properties:
+          spec:
+            properties:
+              bfd:
+                description: Lets the router notice a lost node in a fraction of a second.
+                nullable: true
+                properties:
+                  detectMultiplier:
+                    description: How many of the node's packets the router may miss. The default is 3.
+                    format: int64
+                    maximum: 255.0
+                    minimum: 2.0
+                    nullable: true
+                    type: integer
+                  echo:
+                    description: "Not supported: a peer that asks for echo mode is refused."
+                    type: boolean
+                  minimumTTL:
+                    description: >-
+                      On a multihop peering, drops packets that arrive with a lower TTL. The default
+                      is 1.
+                    format: int64
+                    maximum: 255.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  passive:
+                    description: Waits for the router to speak first.
+                    type: boolean
+                  receiveMilliseconds:
+                    description: The shortest time between the router's packets. The default is 100.
+                    format: int64
+                    maximum: 60000.0
+                    minimum: 10.0
+                    nullable: true
+                    type: integer
+                  transmitMilliseconds:
+                    description: The shortest time between the node's packets. The default is 100.
+                    format: int64
+                    maximum: 60000.0
+                    minimum: 10.0
+                    nullable: true
+                    type: integer
+                type: object
+              connectRetrySeconds:
+                description: The longest wait between attempts to connect. The default is 10.
+                format: int64
+                maximum: 65535.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              dynamicASN:
+                description: "Instead of peerASN: External accepts any AS but myASN, Internal only that."
+                enum:
+                - Internal
+                - External
+                - null
+                nullable: true
+                type: string
+              families:
+                description: The families of routes to offer. The default is both.
+                items:
+                  enum:
+                  - IPv4
+                  - IPv6
+                  type: string
+                maxItems: 2
+                type: array
+              gracefulRestart:
+                description: Asks the router to keep a node's routes while its agent restarts.
+                nullable: true
+                properties:
+                  restartSeconds:
+                    description: How long the router waits for the agent. The default is 120.
+                    format: int64
+                    maximum: 4095.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
+              holdSeconds:
+                description: |-
+                  How long a silent peering lasts: 3 or more, or 0 for ever. The lower of this and the router's value holds. The
+                  default is 30, or three times keepaliveSeconds.
+                format: int64
+                maximum: 65535.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              interface:
+                description: |-
+                  Peers over IPv6 link-local addresses on this interface: with peerAddress if that is set, else with the sender of
+                  router advertisements.
+                maxLength: 15
+                minLength: 1
+                nullable: true
+                type: string
+              keepaliveSeconds:
+                description: >-
+                  The time between keepalives. The default, and the most, is a third of the hold
+                  time.
+                format: int64
+                maximum: 65535.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              multihop:
+                description: >-
+                  Whether the router is more than one hop away. By default it is, unless it is in
+                  a subnet of the node or its gateway.
+                nullable: true
+                type: boolean
+              myASN:
+                description: The AS number that the nodes show to this router.
+                format: int64
+                maximum: 4294967295.0
+                minimum: 1.0
+                type: integer
+              nodeSelectors:
+                description: Only nodes that match one of these peer with the router.
+                items:
+                  description: A label selector. All its terms must hold; an empty one matches everything.
+                  properties:
+                    matchExpressions:
+                      items:
+                        properties:
+                          key:
+                            type: string
+                          operator:
+                            enum:
+                            - In
+                            - NotIn
+                            - Exists
+                            - DoesNotExist
+                            type: string
+                          values:
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                  type: object
+                type: array
+              passwordSecret:
+                description: Signs the connection with TCP MD5.
+                nullable: true
+                properties:
+                  key:
+                    description: The default is password.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  name:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+              peerASN:
+                description: The router's AS number. The same as myASN makes the peering iBGP.
+                format: int64
+                maximum: 4294967295.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              peerAddress:
+                description: The router's IPv4 or IPv6 address.
+                maxLength: 64
+                nullable: true
+                type: string
+              peerPort:
+                description: The router's TCP port. The default is 179.
+                format: int64
+                maximum: 65535.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              routerID:
+                description: >-
+                  The nodes' BGP identifier. The default is the source address, or over IPv6 the
+                  node's IPv4 address.
+                maxLength: 64
+                nullable: true
+                type: string
+              sourceAddress:
+                description: >-
+                  The address to connect from, or a CIDR in which each node has one. By default
+                  the kernel chooses.
+                maxLength: 64
+                nullable: true
+                type: string
+              vrf:
+                description: "Not supported: a peer that names a VRF is refused."
+                nullable: true
+                type: string
+            required:
+            - myASN
+            type: object
+            x-kubernetes-validations:
+            - message: set peerAddress, or interface for an unnumbered peering
+              rule: has(self.peerAddress) || has(self.interface)
+            - message: set exactly one of peerASN and dynamicASN
+              rule: has(self.peerASN) != has(self.dynamicASN)
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              established:
+                default: 0
+                description: How many do.
+                format: int64
+                type: integer
+              nodes:
+                default: 0
+                description: How many nodes should peer with the router.
+                format: int64
+                type: integer
+              peerings:
+                default: []
+                description: At most 32 nodes, those with something to say first. Each NodeReport has more.
+                items:
+                  properties:
+                    message:
+                      nullable: true
+                      type: string
+                    node:
+                      type: string
+                    reason:
+                      nullable: true
+                      type: string
+                    state:
+                      description: Connecting, Established or Down.
+                      type: string
+                  required:
+                  - node
+                  - state
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: BgpPeer
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodereports.moorlb.io
+spec:
+  group: moorlb.io
+  names:
+    categories:
+    - moorlb
+    kind: NodeReport
+    plural: nodereports
+    singular: nodereport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.version
+      name: Version
+      type: string
+    - jsonPath: .status.problem
+      name: Problem
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          What the MoorLB agent on the node of this name has found. The agent writes it
+          when something changes.
+        properties:
+          spec:
+            type: object
+          status:
+            nullable: true
+            properties:
+              bgp:
+                nullable: true
+                properties:
+                  peerings:
+                    default: []
+                    items:
+                      description: States are strings, so that an older reader can show one that it does not know.
+                      properties:
+                        bfd:
+                          description: Up or Down, if BFD is configured.
+                          nullable: true
+                          type: string
+                        families:
+                          description: The families of the routes that are sent.
+                          items:
+                            enum:
+                            - IPv4
+                            - IPv6
+                            type: string
+                          type: array
+                        gracefulRestart:
+                          description: Whether the router has agreed to keep them while the agent restarts.
+                          type: boolean
+                        lastError:
+                          description: Why the peering is down, or why it last was.
+                          nullable: true
+                          properties:
+                            message:
+                              type: string
+                            reason:
+                              description: The kind of error, in CamelCase.
+                              type: string
+                          required:
+                          - message
+                          - reason
+                          type: object
+                        peer:
+                          description: The BGPPeer's name.
+                          type: string
+                        prefixes:
+                          default: 0
+                          description: How many prefixes the router has from this node.
+                          format: int64
+                          type: integer
+                        since:
+                          description: When the state began.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        sourceAddress:
+                          nullable: true
+                          type: string
+                        state:
+                          description: Connecting, Established or Down.
+                          type: string
+                        warnings:
+                          description: What does not work although the peering is established.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - peer
+                      - state
+                      type: object
+                    type: array
+                type: object
+              bypassingCni:
+                description: The name of the CNI on this node, if its eBPF routing can bypass netfilter.
+                nullable: true
+                type: string
+              findings:
+                description: Things about the host that can stop traffic.
+                items:
+                  properties:
+                    message:
+                      type: string
+                    reason:
+                      description: The kind of finding, in CamelCase.
+                      type: string
+                    remedy:
+                      type: string
+                  required:
+                  - message
+                  - reason
+                  - remedy
+                  type: object
+                type: array
+              l2:
+                nullable: true
+                properties:
+                  conflicts:
+                    description: Pool addresses that some other host answers for.
+                    items:
+                      properties:
+                        address:
+                          format: ip
+                          type: string
+                        mac:
+                          type: string
+                      required:
+                      - address
+                      - mac
+                      type: object
+                    type: array
+                  holdings:
+                    description: The addresses that this node answers for.
+                    items:
+                      properties:
+                        address:
+                          format: ip
+                          type: string
+                        link:
+                          default: ""
+                          type: string
+                        previous:
+                          description: The node that held it before.
+                          nullable: true
+                          type: string
+                        reason:
+                          default: ""
+                          description: |-
+                            Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
+                            HandedOver. Later releases may add reasons.
+                          type: string
+                        since:
+                          description: When the address came to this node.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        standbys:
+                          description: The nodes that take over, in order.
+                          items:
+                            type: string
+                          type: array
+                        term:
+                          default: 0
+                          description: >-
+                            Rises with each move. If two nodes report an address, the higher term is the
+                            later word.
+                          format: int64
+                          type: integer
+                      required:
+                      - address
+                      type: object
+                    type: array
+                  links:
+                    description: The Ethernet links that this node could announce on.
+                    items:
+                      properties:
+                        mac:
+                          default: ""
+                          type: string
+                        name:
+                          default: ""
+                          type: string
+                        primary:
+                          default: false
+                          description: The node's main link, which serves addresses that are in no node's subnet.
+                          type: boolean
+                        subnets:
+                          default: []
+                          items:
+                            type: string
+                          type: array
+                        up:
+                          default: false
+                          description: Enabled, and with carrier.
+                          type: boolean
+                      type: object
+                    type: array
+                  problem:
+                    description: Why this node cannot announce at all.
+                    nullable: true
+                    type: string
+                type: object
+              listeners:
+                description: Ports that processes on the host listen on, other than on loopback.
+                items:
+                  properties:
+                    address:
+                      description: "0.0.0.0 or :: for every address of that family."
+                      format: ip
+                      type: string
+                    port:
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      type: string
+                  required:
+                  - address
+                  - port
+                  - protocol
+                  type: object
+                type: array
+              problem:
+                description: >-
+                  Why the agent cannot forward. While this is set the node is listed for no
+                  Service.
+                nullable: true
+                type: string
+              steer:
+                nullable: true
+                properties:
+                  links:
+                    description: The links on which it steers. The one with the node's address comes first.
+                    items:
+                      properties:
+                        addresses:
+                          default: []
+                          description: With their prefix lengths.
+                          items:
+                            type: string
+                          type: array
+                        ipv4:
+                          default: {}
+                          description: What probing has shown about the other nodes on a link.
+                          properties:
+                            direct:
+                              description: Direct return works.
+                              items:
+                                type: string
+                              type: array
+                            filtered:
+                              description: Only packets with their sender's own source address get through.
+                              items:
+                                type: string
+                              type: array
+                            unanswered:
+                              description: No probe is answered.
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                        ipv6:
+                          default: {}
+                          description: What probing has shown about the other nodes on a link.
+                          properties:
+                            direct:
+                              description: Direct return works.
+                              items:
+                                type: string
+                              type: array
+                            filtered:
+                              description: Only packets with their sender's own source address get through.
+                              items:
+                                type: string
+                              type: array
+                            unanswered:
+                              description: No probe is answered.
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                        mac:
+                          default: ""
+                          type: string
+                        name:
+                          default: ""
+                          type: string
+                      type: object
+                    type: array
+                  problem:
+                    description: Why this node can neither hand packets over nor be handed them.
+                    nullable: true
+                    type: string
+                  traffic:
+                    description: What clients have sent in through this node, for its busiest Services.
+                    items:
+                      properties:
+                        bytes:
+                          default: 0
+                          format: int64
+                          type: integer
+                        connections:
+                          default: 0
+                          format: int64
+                          type: integer
+                        packets:
+                          default: 0
+                          format: int64
+                          type: integer
+                        service:
+                          default: ""
+                          description: namespace/name.
+                          type: string
+                      type: object
+                    type: array
+                  unsteered:
+                    description: Services that this node cannot steer although it steers others.
+                    items:
+                      properties:
+                        cause:
+                          default: ""
+                          type: string
+                        services:
+                          default: []
+                          description: Each as namespace/name.
+                          items:
+                            type: string
+                          type: array
+                      type: object
+                    type: array
+                type: object
+              version:
+                default: ""
+                description: The agent's version.
+                type: string
+            type: object
+        required:
+        - spec
+        title: NodeReport
+        type: object
+    served: true
+    storage: true

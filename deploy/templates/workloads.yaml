@@ -1,0 +1,3 @@
+{{ include "moorlb.workload" (list . "controller") }}
+---
+{{ include "moorlb.workload" (list . "agent") }}

@@ -1,0 +1,59 @@
+image:
+  # What `make image` builds. A published chart names the published image here.
+  repository: localhost/moorlb
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# AddressPools: each key is a name, each value a spec. With none, Services get the nodes' addresses.
+# Helm never deletes a pool or a peer, not even one that is taken out of these values: use kubectl.
+pools: {}
+#  lan:
+#    addresses: [192.0.2.240-192.0.2.250]
+
+# BGPPeers, in the same way.
+peers: {}
+#  router: {peerAddress: 192.0.2.1, peerASN: 64501, myASN: 64500}
+
+# error, warn, info, debug or trace.
+logLevel: info
+# text or json.
+logFormat: text
+
+# Under `controller` and `agent`, an empty value keeps what controller.yaml and agent.yaml say.
+controller:
+  # One leads. Each needs a node of its own.
+  replicas: 1
+  # Metrics and probes, on the node's network.
+  port: 7473
+  # Flags for `moorlb controller`, such as --default-class=false.
+  extraArgs: []
+  resources: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+
+agent:
+  # false withholds SYS_ADMIN, which eBPF steering needs. Services are then forwarded with NAT.
+  steering: true
+  port: 7474
+  # Flags for `moorlb agent`.
+  extraArgs: []
+  resources: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+
+# Lets each agent write only its own NodeReport and Lease. Left out before Kubernetes 1.30.
+admissionPolicy: true
+
+# Lets `helm uninstall` clean the nodes and the Services' status first.
+uninstallHook: true
