@@ -10,7 +10,7 @@ use clap::Args;
 
 const UNFINISHED: &str = "new";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[group(skip)]
 pub(crate) struct Options {
     /// Where the agent keeps its local files

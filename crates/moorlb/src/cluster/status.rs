@@ -61,6 +61,18 @@ impl StatusPatch {
         })
     }
 
+    /// Takes MoorLB's marks off a Service that it no longer serves. One that never had any gets no write.
+    pub(crate) fn release(service: &Service, now: i64) -> Option<Self> {
+        let status = &service.status;
+        let is_the_edges = service.wants_load_balancer && service.class.as_deref() == Some(names::EDGE_CLASS);
+        if status.assignment.is_none() && (is_the_edges || status.ready.is_none()) {
+            return None;
+        }
+        let empty = Ingress::default();
+        let ingress = (status.other_writer.is_none() && !is_the_edges).then_some(&empty);
+        Self::new(service, Wanted { ingress, ..Wanted::default() }, now)
+    }
+
     /// Returns the Service's new resource version.
     pub(crate) async fn send(self, client: Client) -> Result<String, ApiError> {
         let services = Api::<core::Service>::namespaced(client, self.key.namespace());

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use super::{ApiError, Cluster, metallb, request};
 
 /// How long one watch request lasts.
-pub(super) const SECONDS: u32 = 60;
+pub(crate) const SECONDS: u32 = 60;
 /// Whole objects are large, and a page of them is the peak of an agent's memory.
 const PAGE: u32 = 250;
 /// Stands for all of MetalLB's kinds among those not listed yet.

@@ -16,11 +16,15 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    clean(&options.state)?;
+    output::print("Nothing of MoorLB is left on this node.\n")
+}
+
+pub(crate) fn clean(state: &state_dir::Options) -> Result<()> {
     host::require_capabilities()?;
     // A running agent would put everything back.
-    let state_dir = StateDir::lock(&options.state)?;
+    let state_dir = StateDir::lock(state)?;
     deliver::remove()?;
     return_path::remove()?;
-    state_dir.remove(STATE_FILES)?;
-    output::print("Nothing of MoorLB is left on this node.\n")
+    state_dir.remove(STATE_FILES)
 }

@@ -8,7 +8,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Event;
 use kube::Client;
-use moorlb_api::{Reason, names};
+use moorlb_api::Reason;
 use moorlb_plan::assign::Decision;
 use moorlb_plan::model::{Assignment, Ingress, Service};
 use moorlb_plan::{Key, Snapshot, text};
@@ -162,16 +162,8 @@ impl Sent {
     }
 }
 
-/// Takes MoorLB's marks off a Service that it no longer serves. One that never had any gets no write.
 fn release(service: &Service, now: i64) -> Option<Write> {
-    let status = &service.status;
-    let is_the_edges = service.wants_load_balancer && service.class.as_deref() == Some(names::EDGE_CLASS);
-    if status.assignment.is_none() && (is_the_edges || status.ready.is_none()) {
-        return None;
-    }
-    let empty = Ingress::default();
-    let ingress = (status.other_writer.is_none() && !is_the_edges).then_some(&empty);
-    let patch = StatusPatch::new(service, Wanted { ingress, ..Wanted::default() }, now)?;
+    let patch = StatusPatch::release(service, now)?;
     let event = events::about(service, true, "Released", "MoorLB no longer serves this Service.");
     Some(Write { patch, assignment: Assignment::default(), sent: Sent { event: Some(event), ..Sent::to(service) } })
 }
