@@ -5,6 +5,7 @@ mod key;
 mod leader;
 mod liveness;
 mod metrics;
+mod moves;
 mod resources;
 mod rivals;
 mod services;
@@ -32,6 +33,7 @@ use crate::metrics::{Metrics, Part, catalog};
 use crate::shutdown::Shutdown;
 use election::Election;
 use liveness::Liveness;
+use moves::Moves;
 use resources::ResourceWriter;
 pub(crate) use services::{Role, ServiceWriter};
 
@@ -133,6 +135,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
     let events = Events::start(cluster.client.clone());
     let mut services = ServiceWriter::new(cluster.client.clone(), events.clone(), Role::Controller);
     let resources = ResourceWriter::start(cluster.client.clone());
+    let mut moves = Moves::new(events.clone(), watches.snapshot());
     let mut liveness = Liveness::new(cluster);
     let term = metrics::Term(part);
     let mut tick = interval(Duration::from_secs(1));
@@ -155,7 +158,8 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
                         let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
         term.planned(snapshot, &plan, started.elapsed());
                         resources.want(resources::pool_statuses(snapshot, &plan.pools, now));
-                        services.want(snapshot, plan.services, now);
+                        moves.review(snapshot);
+                services.want(snapshot, plan.services, now);
                         // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
                         (stale, rested) = (false, started + started.elapsed() * 4);
                     }
