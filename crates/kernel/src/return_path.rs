@@ -3,13 +3,12 @@
 //! A reply is routed before its source is translated back, so no rule can match it by address. Instead nftables
 //! marks the connections that came in by the link, and the mark selects a routing table of MoorLB's own.
 
-use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::io;
 use std::net::IpAddr;
 
 use futures::TryStreamExt;
-use moorlb_net::{Family, Link, ReturnPath};
+use moorlb_net::{Family, ReturnPath};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::link::{AfSpecInet, AfSpecUnspec, LinkAttribute, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteScope};
@@ -28,8 +27,8 @@ const FIRST_TABLE: u32 = 1_090_000;
 const SKIP_PRIORITY: u32 = 1090;
 const LOOKUP_PRIORITY: u32 = 1091;
 const END_PRIORITY: u32 = 1092;
-/// Any value but 0 turns `src_valid_mark` on. This one also records who did.
-const OUR_SETTING: i32 = OWN_PROTOCOL as i32;
+/// A rule that does nothing but record that MoorLB turned a link's `src_valid_mark` on, and so must turn it off.
+const NOTE_PRIORITY: u32 = 1093;
 
 /// Makes the kernel have exactly these paths. With none, nothing of this module is left.
 pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
@@ -40,15 +39,16 @@ pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
     if paths.is_empty() && old_rules.is_empty() {
         return Ok(());
     }
-    let rules: Vec<_> = paths.iter().flat_map(|(number, path)| rules(*number, path)).collect();
+    let rules: Vec<_> = paths.iter().flat_map(|(number, path)| rules(*number, path, &old_rules)).collect();
     for rule in &rules {
         let mut request = handle.rule().add();
         *request.message_mut() = rule.clone();
         unless(libc::EEXIST, request.execute().await)?;
     }
     set_routes(&handle, paths.iter().flat_map(|(number, path)| routes(*number, path)).collect()).await?;
-    let ipv4_links = paths.iter().filter(|(_, path)| path.gateway.is_ipv4()).map(|(_, path)| path.link.index);
-    validate_sources_by_mark(&handle, ipv4_links.collect()).await?;
+    for link in rules.iter().filter_map(noted_link) {
+        set_source_marks(&handle, link, true).await?;
+    }
     let script = script(&paths);
     tokio::task::spawn_blocking(move || nft::commit(&script)).await?.map_err(io::Error::other)?;
     for old in old_rules {
@@ -56,6 +56,9 @@ pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
             rule.header.family == old.header.family && rule.attributes.iter().all(|one| old.attributes.contains(one))
         };
         if !rules.iter().any(is_old) {
+            if let Some(link) = noted_link(&old) {
+                set_source_marks(&handle, link, false).await?;
+            }
             unless(libc::ENOENT, handle.rule().del(old).execute().await)?;
         }
     }
@@ -99,7 +102,7 @@ fn script(paths: &[(u32, &ReturnPath)]) -> String {
 }
 
 /// Marked packets use the path's table, except the requests, which skip it.
-fn rules(number: u32, path: &ReturnPath) -> [RuleMessage; 3] {
+fn rules(number: u32, path: &ReturnPath, old_rules: &[RuleMessage]) -> Vec<RuleMessage> {
     use RuleAttribute::{FwMark, FwMask, Goto, Iifname, Priority, Protocol, Table};
     let rule = |action, priority, mut attributes: Vec<_>| {
         let mut rule = RuleMessage::default();
@@ -109,11 +112,14 @@ fn rules(number: u32, path: &ReturnPath) -> [RuleMessage; 3] {
         rule
     };
     let marked = |more: &[RuleAttribute]| [&[FwMark(number), FwMask(PATH_BITS)], more].concat();
-    [
+    let by_link = || Iifname(path.link.name.clone());
+    let mut rules = vec![
         rule(RuleAction::Nop, END_PRIORITY, Vec::new()),
-        rule(RuleAction::Goto, SKIP_PRIORITY, marked(&[Iifname(path.link.name.clone()), Goto(END_PRIORITY)])),
+        rule(RuleAction::Goto, SKIP_PRIORITY, marked(&[by_link(), Goto(END_PRIORITY)])),
         rule(RuleAction::ToTable, LOOKUP_PRIORITY, marked(&[Table(FIRST_TABLE + number)])),
-    ]
+    ];
+    rules.extend(needs_source_marks(path, old_rules).then(|| rule(RuleAction::Nop, NOTE_PRIORITY, vec![by_link()])));
+    rules
 }
 
 fn routes(number: u32, path: &ReturnPath) -> Vec<RouteMessage> {
@@ -154,21 +160,28 @@ async fn set_routes(handle: &Handle, routes: Vec<RouteMessage>) -> io::Result<()
 }
 
 /// A strict reverse path filter would drop the requests, unless it may consider their mark.
-async fn validate_sources_by_mark(handle: &Handle, wanted: BTreeSet<u32>) -> io::Result<()> {
-    for Link { index, name, .. } in links::read().await?.0 {
-        let setting = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/src_valid_mark"));
-        let value = match setting.ok().and_then(|text| text.trim().parse().ok()) {
-            Some(0) if wanted.contains(&index) => OUR_SETTING,
-            Some(OUR_SETTING) if !wanted.contains(&index) => 0,
-            _ => continue,
-        };
-        // Through netlink, because /proc/sys is read-only in a container.
-        let mut message = LinkMessage::default();
-        message.header.index = index;
-        message.attributes.push(LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet(vec![source_validation(value)])]));
-        handle.link().set(message).execute().await.map_err(io::Error::other)?;
-    }
-    Ok(())
+fn needs_source_marks(path: &ReturnPath, old_rules: &[RuleMessage]) -> bool {
+    let setting = |name: &str| {
+        let read = |link: &str| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{name}")).ok();
+        ["all", &path.link.name].into_iter().filter_map(|link| read(link)?.trim().parse::<i32>().ok()).max()
+    };
+    let was_us = old_rules.iter().any(|rule| noted_link(rule) == Some(&path.link.name));
+    path.gateway.is_ipv4() && setting("rp_filter") == Some(1) && (was_us || setting("src_valid_mark") == Some(0))
+}
+
+/// The link on which, by this rule's word, MoorLB has turned `src_valid_mark` on.
+fn noted_link(rule: &RuleMessage) -> Option<&String> {
+    let mut attributes = rule.attributes.iter();
+    let name = attributes.find_map(|one| if let RuleAttribute::Iifname(name) = one { Some(name) } else { None });
+    name.filter(|_| rule.attributes.contains(&RuleAttribute::Priority(NOTE_PRIORITY)))
+}
+
+/// Through netlink, because /proc/sys is read-only in a container.
+async fn set_source_marks(handle: &Handle, link: &str, on: bool) -> io::Result<()> {
+    let mut message = LinkMessage::default();
+    let setting = AfSpecUnspec::Inet(vec![source_validation(on.into())]);
+    message.attributes = vec![LinkAttribute::IfName(link.to_owned()), LinkAttribute::AfSpecUnspec(vec![setting])];
+    unless(libc::ENODEV, handle.link().set(message).execute().await)
 }
 
 /// Written by hand, because the codec's own request leaves out values of 0.
