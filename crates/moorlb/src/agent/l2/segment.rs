@@ -40,8 +40,9 @@ impl Segment {
 
     /// Takes the link's new state. Returns false if the segment cannot go on with it.
     pub(super) fn follow(&mut self, link: &Link) -> bool {
-        let same = link.up && (link.index, link.mac) == (self.link.index, self.link.mac);
+        let same = link.up && link.index == self.link.index && link.mac.is_some();
         if same && *link != self.link {
+            self.election.take_if(|_| link.mac != self.link.mac);
             self.link = link.clone();
             self.election.iter_mut().for_each(|election| election.set_link(link.clone()));
         }

@@ -15,7 +15,7 @@ use moorlb_announce::l2::frame::Key;
 use moorlb_api::l2::{Conflict, Holding, MoveReason};
 use moorlb_api::names::KEY_SECRET;
 use moorlb_kernel::links;
-use moorlb_net::{Candidacies, Links, Mac};
+use moorlb_net::{Candidacies, Link, Links, Mac};
 use moorlb_plan::l2::Duties;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
@@ -109,9 +109,12 @@ impl Worker {
         self.watchman.begin(&unusable);
 
         if self.key.borrow().is_some() {
-            // Duties that were planned while a link was down say nothing about it.
-            let is_planned = |name: &String| duties.links.iter().all(|link| link.name != *name || link.up);
-            for (name, segment) in self.segments.iter_mut().filter(|(name, _)| is_planned(name)) {
+            // Duties that were planned while a link was down, or had another MAC, would have this node give up.
+            let is_planned = |link: &Link| {
+                let planned = duties.links.iter().find(|planned| planned.name == link.name);
+                planned.is_none_or(|planned| planned.up && planned.mac.parse().ok() == link.mac)
+            };
+            for (name, segment) in self.segments.iter_mut().filter(|(_, segment)| is_planned(&segment.link)) {
                 let none = Candidacies::new();
                 segment.contest(duties.elections.get(name).unwrap_or(&none), self.saved.elections.get(name), now);
             }
