@@ -1,5 +1,7 @@
 //! Clients for the lab's [`Server`](crate::Server).
 
+mod silence;
+
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;

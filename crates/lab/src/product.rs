@@ -1,5 +1,7 @@
 //! Installs and runs MoorLB, with the roles that it ships with.
 
+mod holder;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
