@@ -10,6 +10,7 @@ use crate::eligibility::{NotServing, not_serving};
 use crate::model::{Key, Node, Snapshot};
 
 pub(in crate::assign) struct Hosts<'a> {
+    /// Sorted by name.
     pub(super) all: Vec<Host<'a>>,
     /// ServiceLB's allow-list mode.
     pub(super) allow_list: bool,
@@ -52,6 +53,10 @@ impl<'a> Hosts<'a> {
             bypassing_cni: nodes().find_map(|node| snapshot.reports.get(&node.name)?.bypassing_cni.as_deref()),
             owners: nodes().flat_map(|node| node.addresses().map(|address| (address, node.name.as_str()))).collect(),
         }
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<&Host<'a>> {
+        self.all.get(self.all.binary_search_by_key(&name, |host| &host.node.name).ok()?)
     }
 
     /// The node whose own address this is.

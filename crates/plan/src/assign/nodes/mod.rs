@@ -6,7 +6,7 @@ mod hosts;
 pub(super) use hosts::Hosts;
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use moorlb_api::Reason;
@@ -81,7 +81,7 @@ struct Applicant<'a, 'b> {
     service: &'a Service,
     pool: Cow<'a, AddressPoolSpec>,
     wanted: BTreeSet<Port>,
-    held: HashMap<&'b str, &'b BTreeSet<Port>>,
+    held: BTreeMap<&'b str, &'b BTreeSet<Port>>,
     /// Under policy Local, the nodes with endpoints. Empty means that any node will do.
     attracting: BTreeSet<&'a str>,
     host_backends: HostBackends,
@@ -121,7 +121,8 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     fn decide(&self) -> Decision {
-        let mut offers: Vec<_> = self.context.hosts.all.iter().map(|host| self.offer(host)).collect();
+        let traced = self.context.inputs.trace == Some(&self.service.key);
+        let mut offers = self.offers(traced);
         self.limit(&mut offers);
         let assignment = self.assignment(&offers);
         let (listed, working) = self.listed(&offers);
@@ -129,7 +130,7 @@ impl<'a, 'b> Applicant<'a, 'b> {
         let (reason, message) = self.account(&offers, listed.len(), working);
         let mut decision = Decision::new(assignment, ingress, reason, message);
         decision.note(&self.shadowed_pods(&offers));
-        if self.context.inputs.trace == Some(&self.service.key) {
+        if traced {
             let verdict = |offer: &Offer<'_, '_>| NodeVerdict {
                 node: offer.host.node.name.clone(),
                 why_not: offer.cause.as_ref().map(ToString::to_string),
@@ -139,16 +140,33 @@ impl<'a, 'b> Applicant<'a, 'b> {
         decision
     }
 
+    /// In the order of the nodes' names. A Service whose own nodes fill its limit is spared a look at the others.
+    fn offers(&self, all: bool) -> Vec<Offer<'a, 'b>> {
+        let hosts = &self.context.hosts;
+        if !all && self.is_full(self.held.len()) {
+            let own: Vec<_> =
+                self.held.keys().filter_map(|name| hosts.named(name)).map(|host| self.offer(host)).collect();
+            if self.is_full(own.iter().filter(|offer| offer.cause.is_none()).count()) {
+                return own;
+            }
+        }
+        hosts.all.iter().map(|host| self.offer(host)).collect()
+    }
+
+    fn is_full(&self, nodes: usize) -> bool {
+        nodes >= self.context.inputs.settings.max_nodes.into()
+    }
+
     fn offer(&self, host: &'b Host<'a>) -> Offer<'a, 'b> {
         let refuse = |cause| Offer { host, ports: BTreeSet::new(), cause: Some(cause) };
         if let Some(cause) = self.unsuitable(host.node) {
             return refuse(cause);
         }
         let held = self.held.get(host.node.name.as_str());
-        let conflict = self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(host, *port)?)));
-        let not_serving = host.not_serving.clone().map(Cause::NotServing);
-        let ports = match (held, conflict.clone().or(not_serving.clone())) {
-            (None, Some(cause)) => return refuse(cause),
+        let conflict = || self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(host, *port)?)));
+        let obstacle = host.not_serving.clone().map(Cause::NotServing).or_else(conflict);
+        let ports = match (held, &obstacle) {
+            (None, Some(cause)) => return refuse(cause.clone()),
             (None, None) if self.frozen => return refuse(Cause::Frozen),
             (None, None) => self.wanted.clone(),
             // An incumbent keeps the ports that it can, and keeps them while the agent is away.
@@ -158,8 +176,7 @@ impl<'a, 'b> Applicant<'a, 'b> {
             }
         };
         let attracts = self.attracting.is_empty() || self.attracting.contains(host.node.name.as_str());
-        let cause = not_serving
-            .or(conflict)
+        let cause = obstacle
             .or((ports != self.wanted).then_some(Cause::Frozen))
             .or((!attracts).then_some(Cause::NoLocalEndpoint));
         Offer { host, ports, cause }
@@ -264,6 +281,7 @@ impl<'a, 'b> Applicant<'a, 'b> {
         let causes = || offers.iter().filter_map(|offer| Some((offer.host.node.name.as_str(), offer.cause.as_ref()?)));
         let conflicts = text::by_cause(causes().filter(|(_, cause)| cause.is_conflict()));
         if listed > 0 && *working == self.wanted {
+            let conflicts = if self.is_full(listed) { "" } else { &conflicts };
             let serving = format!("Answers on the addresses of {}. {conflicts}", text::count(listed, "node"));
             (Reason::Serving, serving.trim_end().to_owned())
         } else if !conflicts.is_empty() {
