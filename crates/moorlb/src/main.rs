@@ -7,7 +7,6 @@ mod commands;
 mod controller;
 mod edge;
 mod logging;
-#[allow(dead_code, unused_imports)]
 mod metrics;
 mod shutdown;
 
@@ -37,13 +36,13 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
             controller::run(cluster, controller, metrics, Shutdown::on_signal()?).await
         })),
         Command::Agent { agent, metrics } => done(block_on(async {
-            let (cluster, _metrics) = (cluster.connect().await?, Metrics::start(&metrics));
-            agent::Agent::start(cluster, agent).await?.run(Shutdown::on_signal()?).await
+            let (cluster, metrics) = (cluster.connect().await?, Metrics::start(&metrics));
+            agent::Agent::start(cluster, agent, &metrics).await?.run(Shutdown::on_signal()?).await
         })),
         Command::Run { controller, agent, metrics } => done(block_on(async {
             let (cluster, metrics, shutdown) =
                 (cluster.connect().await?, Metrics::start(&metrics), Shutdown::on_signal()?);
-            let agent = agent::Agent::start(cluster.clone(), agent).await?;
+            let agent = agent::Agent::start(cluster.clone(), agent, &metrics).await?;
             let controller = tokio::spawn(controller::run(cluster, controller, metrics, shutdown.clone()));
             tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
         })),

@@ -5,13 +5,14 @@ mod cache;
 mod forwarder;
 pub(crate) mod host;
 mod l2;
+mod metrics;
 mod reporter;
 pub(crate) mod state_dir;
 
 pub(crate) use reporter::LEASE_DURATION;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -27,12 +28,14 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use crate::cluster::Cluster;
 use crate::cluster::watch::Watches;
+use crate::metrics::Metrics;
 use crate::shutdown::Shutdown;
 use bgp::Bgp;
 use cache::Cache;
 use forwarder::Forwarder;
 use host::Host;
 use l2::L2;
+use metrics::Figures;
 use reporter::Reporter;
 use state_dir::StateDir;
 
@@ -68,13 +71,14 @@ pub(crate) struct Agent {
     l2: L2,
     bgp: Bgp,
     reporter: Reporter,
+    figures: Figures,
     cache: Cache,
     _state_dir: StateDir,
 }
 
 impl Agent {
     /// Fails with one line if something that an agent needs is missing. An absent API server is no failure.
-    pub(crate) async fn start(cluster: Cluster, options: Options) -> Result<Self> {
+    pub(crate) async fn start(cluster: Cluster, options: Options, metrics: &Metrics) -> Result<Self> {
         host::require_capabilities()?;
         let lapse = Duration::from_secs(options.lapse_after.into());
         let forwarder = Forwarder::open(lapse)?;
@@ -88,8 +92,10 @@ impl Agent {
             .with::<Node>()
             .with::<AddressPool>()
             .with::<BgpPeer>()
-            .with::<NodeReport>();
+            .with::<NodeReport>()
+            .with_metallb();
         let reporter = Reporter::start(&cluster);
+        let figures = Figures::new(metrics, &options.node_name);
         let mut agent = Self {
             options,
             watches,
@@ -99,6 +105,7 @@ impl Agent {
             l2: L2::start(&cluster, state_dir.path()).await?,
             bgp: Bgp::new(&cluster),
             reporter,
+            figures,
             cache,
             _state_dir: state_dir,
         };
@@ -116,6 +123,7 @@ impl Agent {
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut delivery = self.plan();
         loop {
+            self.figures.part.beat();
             let was_synced = self.watches.is_synced();
             let stale = tokio::select! {
                 change = self.watches.changed() => {
@@ -134,15 +142,15 @@ impl Agent {
             if !self.informed {
                 continue;
             }
+            let started = Instant::now();
             if stale {
                 delivery = self.plan();
             }
             self.forwarder.apply(&delivery)?;
             self.l2.announce();
             self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
-            if self.watches.is_synced() {
-                self.report();
-            }
+            self.figures.applied(stale.then(|| started.elapsed()));
+            self.report(&delivery);
             self.cache.save_if_due(self.watches.snapshot());
         }
         self.bgp.stop().await;
@@ -182,7 +190,7 @@ impl Agent {
         Arc::new(delivery)
     }
 
-    fn report(&mut self) {
+    fn report(&mut self, delivery: &Delivery) {
         let snapshot = self.watches.snapshot();
         let Some(node) = snapshot.nodes.get(&self.options.node_name) else { return };
         let status = NodeReportStatus {
@@ -192,6 +200,9 @@ impl Agent {
             bgp: self.bgp.report(),
             ..self.host.report(snapshot)
         };
-        self.reporter.offer(node, status, snapshot.reports.get(&node.name));
+        self.figures.publish(&status, delivery.routes.len(), Vec::new);
+        if self.watches.is_synced() {
+            self.reporter.offer(node, status, snapshot.reports.get(&node.name));
+        }
     }
 }

@@ -1,0 +1,110 @@
+//! The agent's figures.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use moorlb_api::bgp::PeeringReport;
+use moorlb_api::l2::{Holding, L2Report, MoveReason};
+use moorlb_api::report::NodeReportStatus;
+use moorlb_api::steer::ServiceTraffic;
+
+use crate::cluster;
+use crate::metrics::{Metrics, Part, Samples, catalog};
+
+/// Reading the kernel's counters takes a system call for each Service.
+const COUNT_EVERY: Duration = Duration::from_secs(5);
+
+pub(super) struct Figures {
+    pub(super) part: Part,
+    node: String,
+    takeovers: Takeovers,
+    traffic: Vec<ServiceTraffic>,
+    counted: Option<Instant>,
+}
+
+struct Takeovers {
+    /// Unix seconds. What came before is an earlier agent's to count.
+    started: i64,
+    held: HashSet<IpAddr>,
+    by_reason: BTreeMap<String, u64>,
+}
+
+impl Figures {
+    pub(super) fn new(metrics: &Metrics, node: &str) -> Self {
+        let (part, takeovers) = (metrics.part(&catalog::AGENT_SYNC), Takeovers::new(cluster::now()));
+        Self { part, node: node.to_owned(), takeovers, traffic: Vec::new(), counted: None }
+    }
+
+    /// The kernel matches the plan. `took` is set if that was a new one.
+    pub(super) fn applied(&self, took: Option<Duration>) {
+        self.part.ready();
+        took.into_iter().for_each(|took| self.part.synced_in(took));
+    }
+
+    pub(super) fn publish(
+        &mut self,
+        report: &NodeReportStatus,
+        frontends: usize,
+        count: impl FnOnce() -> Vec<ServiceTraffic>,
+    ) {
+        let node = self.node.as_str();
+        self.part.publish(|samples| {
+            samples.set(&catalog::FRONTENDS, &[node], frontends);
+            self.takeovers.observe(report.l2.as_ref().map_or(&[], |l2| &l2.holdings));
+            for (reason, count) in &self.takeovers.by_reason {
+                samples.set(&catalog::TAKEOVERS, &[node, reason], *count);
+            }
+            report.l2.iter().for_each(|l2| addresses(samples, node, l2));
+            report.bgp.iter().flat_map(|bgp| &bgp.peerings).for_each(|one| peering(samples, node, one));
+            if self.counted.is_none_or(|counted| counted.elapsed() >= COUNT_EVERY) {
+                (self.traffic, self.counted) = (count(), Some(Instant::now()));
+            }
+            self.traffic.iter().for_each(|service| traffic(samples, node, service));
+        });
+    }
+}
+
+impl Takeovers {
+    fn new(started: i64) -> Self {
+        // Prometheus sees no increase in a series that appears with the value 1.
+        let failovers = [MoveReason::HolderLost, MoveReason::HolderStalled];
+        Self { started, held: HashSet::new(), by_reason: failovers.map(|reason| (reason.to_string(), 0)).into() }
+    }
+
+    fn observe(&mut self, holdings: &[Holding]) {
+        let before = std::mem::replace(&mut self.held, holdings.iter().map(|holding| holding.address).collect());
+        for holding in holdings.iter().filter(|holding| !before.contains(&holding.address)) {
+            let is_recent = holding.since.as_ref().is_some_and(|since| since.0.as_second() >= self.started);
+            if is_recent && holding.previous.is_some() {
+                *self.by_reason.entry(holding.reason.clone()).or_default() += 1;
+            }
+        }
+    }
+}
+
+fn addresses(samples: &mut Samples, node: &str, report: &L2Report) {
+    for holding in &report.holdings {
+        samples.set(&catalog::HOLDER, &[node, &holding.address.to_string()], 1);
+    }
+    for conflict in &report.conflicts {
+        samples.set(&catalog::CONFLICT, &[node, &conflict.address.to_string()], 1);
+    }
+}
+
+fn peering(samples: &mut Samples, node: &str, peering: &PeeringReport) {
+    let labels = [node, &peering.peer];
+    samples.set(&catalog::PEERING_UP, &labels, peering.is_established());
+    samples.set(&catalog::PREFIXES, &labels, peering.prefixes);
+    if let Some(state) = &peering.bfd {
+        samples.set(&catalog::BFD_UP, &labels, state == "Up");
+    }
+}
+
+fn traffic(samples: &mut Samples, node: &str, traffic: &ServiceTraffic) {
+    let (namespace, name) = traffic.service.split_once('/').unwrap_or_default();
+    let labels = [node, namespace, name];
+    samples.set(&catalog::CONNECTIONS, &labels, traffic.connections);
+    samples.set(&catalog::PACKETS, &labels, traffic.packets);
+    samples.set(&catalog::BYTES, &labels, traffic.bytes);
+}
