@@ -6,6 +6,7 @@ mod leader;
 mod liveness;
 mod metrics;
 mod moves;
+mod peers;
 mod resources;
 mod rivals;
 mod services;
@@ -19,7 +20,7 @@ use clap::{ArgAction, Args};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use moorlb_api::{AddressPool, NodeReport};
+use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_net::PortRange;
 use moorlb_plan::assign::{self, Inputs};
 use moorlb_plan::settings::{DEFAULT_MAX_NODES, DEFAULT_RESERVED_PORTS};
@@ -90,6 +91,7 @@ pub(crate) async fn snapshot(cluster: &Cluster) -> Result<Snapshot, ApiError> {
     watch::list::<Pod>(cluster, &mut snapshot).await?;
     watch::list::<Lease>(cluster, &mut snapshot).await?;
     watch::list::<AddressPool>(cluster, &mut snapshot).await?;
+    watch::list::<BgpPeer>(cluster, &mut snapshot).await?;
     watch::list::<NodeReport>(cluster, &mut snapshot).await?;
     cluster::metallb::read(cluster).await?.lend_to(&mut snapshot);
     Ok(snapshot)
@@ -129,6 +131,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
         .with::<Pod>()
         .with::<Lease>()
         .with::<AddressPool>()
+        .with::<BgpPeer>()
         .with::<NodeReport>()
         .with_metallb();
     watches.changed().await?;
@@ -143,26 +146,27 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
     let (mut stale, mut rested) = (true, Instant::now());
     loop {
         tokio::select! {
-                    change = watches.changed() => {
-                        change?;
-                        stale = true;
-                    }
-                    () = services.progress() => {}
-                    _ = tick.tick() => {
-                        liveness.expire(watches.snapshot());
-                        stale |= services.is_waiting();
-                    }
-                    () = sleep_until(rested), if stale => {
-                        let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
-                        let unconfirmed = services.unconfirmed(snapshot);
-                        let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
-        term.planned(snapshot, &plan, started.elapsed());
-                        resources.want(resources::pool_statuses(snapshot, &plan.pools, now));
-                        moves.review(snapshot);
-                services.want(snapshot, plan.services, now);
-                        // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
-                        (stale, rested) = (false, started + started.elapsed() * 4);
-                    }
-                }
+                            change = watches.changed() => {
+                                change?;
+                                stale = true;
+                            }
+                            () = services.progress() => {}
+                            _ = tick.tick() => {
+                                liveness.expire(watches.snapshot());
+                                stale |= services.is_waiting();
+                            }
+                            () = sleep_until(rested), if stale => {
+                                let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
+                                let unconfirmed = services.unconfirmed(snapshot);
+                                let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
+                term.planned(snapshot, &plan, started.elapsed());
+                                let pools = resources::pool_statuses(snapshot, &plan.pools, now);
+        resources.want([pools, peers::statuses(snapshot, &plan.peers, now)].concat());
+                                moves.review(snapshot);
+                        services.want(snapshot, plan.services, now);
+                                // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
+                                (stale, rested) = (false, started + started.elapsed() * 4);
+                            }
+                        }
     }
 }
