@@ -1,5 +1,7 @@
 //! The command line. Each command's flags stand beside its code.
 
+use std::path::Path;
+
 use clap::{Parser, Subcommand};
 
 use crate::{agent, cluster, commands, controller, edge, logging, metrics};
@@ -23,6 +25,17 @@ pub(crate) struct Cli {
     pub(crate) log: logging::Options,
 }
 
+impl Cli {
+    /// kubectl runs its plugin `moorlb` as `kubectl-moorlb`; help should then show what the user typed.
+    pub(crate) fn from_arguments() -> Self {
+        let mut arguments: Vec<_> = std::env::args_os().collect();
+        if let Some(program) = arguments.first_mut().filter(|program| Path::new(program).ends_with("kubectl-moorlb")) {
+            *program = "kubectl moorlb".into();
+        }
+        Self::parse_from(arguments)
+    }
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// List LoadBalancer Services with their addresses and state
@@ -35,6 +48,9 @@ pub(crate) enum Command {
     /// Print the objects that install MoorLB
     #[command(after_help = "Examples:\n  moorlb manifests | kubectl apply -f -\n  moorlb manifests --crds")]
     Manifests(commands::manifests::Options),
+    /// Clean every node, clear status and delete the install; without --yes, only say what that would do
+    #[command(after_help = "Examples:\n  moorlb uninstall\n  moorlb uninstall --yes --purge")]
+    Uninstall(commands::uninstall::Options),
     /// Decide addresses and write Service status; one replica leads
     #[command(after_help = "Examples:\n  moorlb controller\n  moorlb controller --default-class=false")]
     Controller {

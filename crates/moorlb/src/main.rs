@@ -8,19 +8,18 @@ mod controller;
 mod edge;
 mod logging;
 mod metrics;
+mod retirement;
 mod shutdown;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 
 use cli::{Cli, Command};
 use metrics::Metrics;
-use shutdown::Shutdown;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arguments();
     logging::start(&cli.log);
     dispatch(cli).unwrap_or_else(|error| {
         anstream::eprintln!("moorlb: {error}");
@@ -31,21 +30,25 @@ fn main() -> ExitCode {
 fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
     match command {
-        Command::Controller { controller, metrics } => done(block_on(async {
-            let (cluster, metrics) = (cluster.connect().await?, Metrics::start(&metrics));
-            controller::run(cluster, controller, metrics, Shutdown::on_signal()?).await
-        })),
-        Command::Agent { agent, metrics } => done(block_on(async {
-            let (cluster, metrics) = (cluster.connect().await?, Metrics::start(&metrics));
-            agent::Agent::start(cluster, agent, &metrics).await?.run(Shutdown::on_signal()?).await
-        })),
-        Command::Run { controller, agent, metrics } => done(block_on(async {
-            let (cluster, metrics, shutdown) =
-                (cluster.connect().await?, Metrics::start(&metrics), Shutdown::on_signal()?);
-            let agent = agent::Agent::start(cluster.clone(), agent, &metrics).await?;
-            let controller = tokio::spawn(controller::run(cluster, controller, metrics, shutdown.clone()));
-            tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
-        })),
+        Command::Controller { controller, metrics } => {
+            done(retirement::serve(&cluster, None, async |cluster, shutdown| {
+                controller::run(cluster, controller, Metrics::start(&metrics), shutdown).await
+            }))
+        }
+        Command::Agent { agent, metrics } => {
+            done(retirement::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
+                let metrics = Metrics::start(&metrics);
+                agent::Agent::start(cluster, agent, &metrics).await?.run(shutdown).await
+            }))
+        }
+        Command::Run { controller, agent, metrics } => {
+            done(retirement::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
+                let metrics = Metrics::start(&metrics);
+                let agent = agent::Agent::start(cluster.clone(), agent, &metrics).await?;
+                let controller = tokio::spawn(controller::run(cluster, controller, metrics, shutdown.clone()));
+                tokio::try_join!(agent.run(shutdown), async { controller.await? }).map(drop)
+            }))
+        }
         Command::Edge(options) => done(block_on(edge::run(&cluster, options))),
         Command::Status(options) => {
             done(block_on(async { commands::status::run(&cluster.connect().await?, &options).await }))
@@ -54,6 +57,9 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
             block_on(async { commands::explain::run(&cluster.connect().await?, &options).await })
         }
         Command::Manifests(options) => done(commands::manifests::run(&options, &cluster.system_namespace)),
+        Command::Uninstall(options) => {
+            done(block_on(async { commands::uninstall::run(&cluster.connect().await?, &options).await }))
+        }
         Command::Cleanup(options) => done(commands::cleanup::run(&options)),
         Command::Completions { shell } => done(commands::completions(shell)),
     }

@@ -22,6 +22,19 @@ impl Shutdown {
         Ok(Self(receiver))
     }
 
+    /// One that is also requested when `event` happens.
+    pub(crate) fn or(mut self, event: impl Future<Output = ()> + Send + 'static) -> Self {
+        let (sender, receiver) = watch::channel(false);
+        tokio::spawn(async move {
+            tokio::select! {
+                () = self.requested() => {}
+                () = event => {}
+            }
+            sender.send_replace(true);
+        });
+        Self(receiver)
+    }
+
     pub(crate) async fn requested(&mut self) {
         self.0.wait_for(|requested| *requested).await.ok();
     }

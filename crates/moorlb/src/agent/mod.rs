@@ -50,9 +50,9 @@ pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_
 pub(crate) struct Options {
     /// This node's name, as `kubectl get nodes` shows it
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
-    node_name: String,
+    pub(crate) node_name: String,
     #[command(flatten)]
-    state: state_dir::Options,
+    pub(crate) state: state_dir::Options,
     /// Networks of this node's pods, if the CNI does not use the Node's podCIDRs
     #[arg(long, value_delimiter = ',', value_name = "CIDRS")]
     pod_networks: Vec<IpNet>,

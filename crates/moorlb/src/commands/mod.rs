@@ -6,6 +6,7 @@ mod holders;
 pub(crate) mod manifests;
 pub(crate) mod output;
 pub(crate) mod status;
+pub(crate) mod uninstall;
 
 use anyhow::Result;
 use clap::CommandFactory;

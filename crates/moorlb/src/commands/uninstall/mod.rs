@@ -1,0 +1,160 @@
+//! `moorlb uninstall`: has every agent clean its node, clears status, and deletes the install.
+//!
+//! Every step can be repeated, so a run that was cut short is finished by the next.
+
+mod nodes;
+mod objects;
+mod statuses;
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::ResourceExt;
+use kube::api::{ListParams, ObjectMeta, PostParams};
+use moorlb_api::names;
+use moorlb_plan::text;
+use tokio::time::{Instant, sleep};
+
+use super::{manifests, output};
+use crate::cluster::{ApiError, Cluster, request};
+use crate::retirement::ORDER;
+use nodes::Nodes;
+
+const PODS: &str = "app.kubernetes.io/name=moorlb,app.kubernetes.io/component in (controller,agent)";
+/// A leader that has not resigned by then is dead.
+const RESIGNATION: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// Do it; without this, only say what would be done
+    #[arg(short, long)]
+    yes: bool,
+    /// Go on even if a node cannot be cleaned
+    #[arg(long)]
+    force: bool,
+    /// Also delete the CRDs, and so every pool and peer, and the namespace moorlb-system
+    #[arg(long, conflicts_with = "keep_roles")]
+    purge: bool,
+    /// Leave the service accounts, roles and admission policy to whatever installed them, such as Helm
+    #[arg(long)]
+    keep_roles: bool,
+    /// How long to wait for the nodes, and again for the pods
+    #[arg(long, default_value_t = 60, value_name = "SECONDS")]
+    timeout: u16,
+}
+
+pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
+    let (namespace, patience) = (&cluster.namespace, Duration::from_secs(options.timeout.into()));
+    let workloads = manifests::workloads(namespace)?;
+    let standing = request(cluster.own::<ConfigMap>().get_opt(ORDER)).await?.and_then(|order| order.uid());
+    let nodes = Nodes::read(cluster, standing.as_deref()).await?;
+    if !options.yes {
+        return output::print(&preview(options, &nodes, &statuses::served(cluster).await?));
+    }
+    if !nodes.unattended.is_empty() && !options.force {
+        bail!(
+            "no agent is running in namespace {namespace} to clean {}, so nothing was changed: check \
+             --system-namespace, start the agent, or run `moorlb cleanup` there and add --force",
+            text::some(&nodes.unattended)
+        );
+    }
+
+    let order = give_order(cluster).await?;
+    wait(patience, async || Ok(Nodes::read(cluster, order.as_deref()).await?.busy.is_empty())).await?;
+    let Nodes { clean, busy, unattended } = Nodes::read(cluster, order.as_deref()).await?;
+    let unclean = [busy, unattended].concat();
+    if !unclean.is_empty() && !options.force {
+        bail!(
+            "MoorLB has stopped, but {} did not report clean in {patience:?}: read the agent's log and try again, add \
+             --force, or start MoorLB again with `kubectl -n {namespace} delete configmap {ORDER}`",
+            text::some(&unclean)
+        );
+    }
+    output::print(&format!("Nodes cleaned: {}\n", some(&clean)))?;
+
+    objects::delete(cluster, &workloads).await?;
+    let (pods, ours) = (cluster.own::<Pod>(), ListParams::default().labels(PODS));
+    // A pod on a dead node never goes.
+    let is_awaited = |pod: &Pod| pod.spec.iter().flat_map(|spec| &spec.node_name).all(|node| !unclean.contains(node));
+    wait(patience, async || Ok(!request(pods.list(&ours)).await?.iter().any(is_awaited))).await?;
+    wait(RESIGNATION, async || Ok(!has_leader(cluster).await?)).await?;
+    output::print(&format!("Services released: {}\n", some(&statuses::clear(cluster).await?)))?;
+
+    objects::delete_traces(cluster).await?;
+    if !options.keep_roles {
+        objects::delete(cluster, &[manifests::roles(namespace)?, manifests::admission_policy(namespace)?].concat())
+            .await?;
+    }
+    objects::delete_one(&cluster.own::<ConfigMap>(), ORDER).await?;
+    if options.purge {
+        objects::delete(cluster, &manifests::crds()?).await?;
+        // Any other namespace may hold what is not ours.
+        if namespace == names::NAMESPACE {
+            objects::delete(cluster, &[manifests::namespace_object(namespace)]).await?;
+        }
+    }
+    if !unclean.is_empty() {
+        output::print(&format!(
+            "Not cleaned: {}. Run `moorlb cleanup` there, or reboot. Left alone, their rules soon lapse.\n",
+            text::some(&unclean)
+        ))?;
+    }
+    output::print(&format!(
+        "MoorLB is uninstalled.{}\n",
+        if options.purge { "" } else { " Its pools and peers are kept." }
+    ))
+}
+
+fn preview(options: &Options, nodes: &Nodes, services: &[String]) -> String {
+    let mut lines = vec![
+        format!("Services that would lose their addresses: {}", some(services)),
+        format!("Nodes that would be cleaned: {}", some(&nodes.busy)),
+    ];
+    if !nodes.unattended.is_empty() {
+        lines.push(format!("Nodes with no agent to clean them (needs --force): {}", some(&nodes.unattended)));
+    }
+    let roles = if options.keep_roles { "" } else { ", roles" };
+    lines.push(format!("Would be deleted: MoorLB's pods{roles}, key, Leases and NodeReports"));
+    lines.push(match options.purge {
+        true => format!(
+            "Would also be deleted: the CRDs, every pool and peer, and the namespace if it is {}",
+            names::NAMESPACE
+        ),
+        false => "Would be kept (without --purge): the CRDs, pools, peers and namespace".to_owned(),
+    });
+    lines.join("\n") + "\n\nNothing was changed. Add --yes to uninstall.\n"
+}
+
+fn some(names: &[String]) -> String {
+    if names.is_empty() { "none".to_owned() } else { text::some(names) }
+}
+
+/// Returns the order's UID, or `None` if the namespace has gone, so that nothing can be running.
+async fn give_order(cluster: &Cluster) -> Result<Option<String>, ApiError> {
+    let orders = cluster.own::<ConfigMap>();
+    let metadata = ObjectMeta { name: Some(ORDER.to_owned()), ..ObjectMeta::default() };
+    match request(orders.create(&PostParams::default(), &ConfigMap { metadata, ..ConfigMap::default() })).await {
+        Ok(order) => Ok(order.uid()),
+        Err(error) if error.is(409) => Ok(request(orders.get(ORDER)).await?.uid()),
+        Err(error) if error.is(404) || error.to_string().contains("being terminated") => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+async fn has_leader(cluster: &Cluster) -> Result<bool, ApiError> {
+    let lease = request(cluster.own::<Lease>().get_opt(names::LEADER_LEASE)).await?;
+    Ok(lease.and_then(|lease| lease.spec?.holder_identity).is_some_and(|holder| !holder.is_empty()))
+}
+
+/// Returns when `done` holds or the time is up.
+async fn wait(patience: Duration, done: impl AsyncFn() -> Result<bool, ApiError>) -> Result<(), ApiError> {
+    let deadline = Instant::now() + patience;
+    while !done().await? && Instant::now() < deadline {
+        sleep(Duration::from_millis(500)).await;
+    }
+    Ok(())
+}
