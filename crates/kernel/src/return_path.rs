@@ -45,7 +45,8 @@ pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
         *request.message_mut() = rule.clone();
         unless(libc::EEXIST, request.execute().await)?;
     }
-    set_routes(&handle, paths.iter().flat_map(|(number, path)| routes(*number, path)).collect()).await?;
+    set_routes(&handle, paths.iter().flat_map(|(number, path)| routes(*number, path)).collect::<io::Result<_>>()?)
+        .await?;
     for link in rules.iter().filter_map(noted_link) {
         set_source_marks(&handle, link, true).await?;
     }
@@ -122,15 +123,16 @@ fn rules(number: u32, path: &ReturnPath, old_rules: &[RuleMessage]) -> Vec<RuleM
     rules
 }
 
-fn routes(number: u32, path: &ReturnPath) -> Vec<RouteMessage> {
-    let route = || {
-        let route = RouteMessageBuilder::<IpAddr>::new().table_id(FIRST_TABLE + number);
+fn routes(number: u32, path: &ReturnPath) -> impl Iterator<Item = io::Result<RouteMessage>> {
+    let route = move || {
+        let mut route = RouteMessageBuilder::<IpAddr>::new().table_id(FIRST_TABLE + number);
+        route.get_mut().header.address_family = kernel_family(Family::of(path.gateway));
         route.protocol(OWN_PROTOCOL.into()).output_interface(path.link.index)
     };
     let subnets = path.link.addresses.iter().filter(|own| own.addr().is_ipv4() == path.gateway.is_ipv4());
     let on_link =
-        subnets.map(|own| route().scope(RouteScope::Link).destination_prefix(own.network(), own.prefix_len()));
-    on_link.chain([route().gateway(path.gateway)]).flatten().map(RouteMessageBuilder::build).collect()
+        subnets.map(move |own| route().scope(RouteScope::Link).destination_prefix(own.network(), own.prefix_len()));
+    on_link.chain([route().gateway(path.gateway)]).map(|route| Ok(route.map_err(io::Error::other)?.build()))
 }
 
 async fn set_routes(handle: &Handle, routes: Vec<RouteMessage>) -> io::Result<()> {

@@ -28,7 +28,7 @@ pub(crate) fn node_of(mac: Mac) -> usize {
     usize::from(mac.0[4]) << 8 | usize::from(mac.0[5])
 }
 
-fn own_address(node: usize) -> IpAddr {
+pub(crate) fn own_address(node: usize) -> IpAddr {
     [10, 0, (node >> 8) as u8, node as u8].into()
 }
 

@@ -4,7 +4,7 @@ use moorlb_announce::l2::Packet;
 use moorlb_announce::l2::election::Cause;
 use moorlb_announce::l2::neighbor::Message;
 
-use crate::lan::{GATEWAY, Lan, floating, mac, ms, node_of};
+use crate::lan::{GATEWAY, Lan, floating, mac, ms, node_of, own_address};
 
 #[test]
 fn a_lone_node_holds_everything_even_if_nobody_is_heard() {
@@ -140,6 +140,19 @@ fn a_conflict_is_known_for_as_long_as_the_other_host_answers() {
     lan.squatted.clear();
     lan.run(ms(4000));
     assert_eq!((conflicts(&lan), lan.holders(floating(0)).len()), (vec![], 1));
+}
+
+#[test]
+fn an_address_that_is_assigned_to_any_node_is_a_conflict_too() {
+    for owner in 0..2 {
+        let mut lan = Lan::new(1, 2, 1);
+        let everyone = lan.candidacies[&floating(0)].clone();
+        lan.candidacies = [(own_address(owner), everyone[..1].into())].into();
+        let mut lan = lan.settled();
+        lan.run(ms(4000));
+        assert_eq!(lan.holders(own_address(owner)), []);
+        assert_eq!(*lan.nodes[0].agent.as_ref().unwrap().conflicts(), [(own_address(owner), mac(owner))].into());
+    }
 }
 
 #[test]

@@ -86,22 +86,25 @@ impl Prober {
         is_news
     }
 
-    /// Sends the probes that are due; silence counts only where `audible`. Returns whether any check has ended.
+    /// Sends the probes that are due; silence counts only where `audible`. Returns whether there is news.
     pub(super) fn tick(&mut self, out: &mut Outbox, audible: impl Fn(IpAddr) -> bool, now: Time) -> bool {
-        let mut ended = false;
+        let mut news = false;
         for address in self.agenda.take_due(now) {
             let Some(check) = self.checks.get_mut(&address) else { continue };
-            if check.unanswered >= PROBES {
+            if out.link.addresses.iter().any(|own| own.addr() == address) {
+                // This node's kernel would answer, but it does not hear this node's probes.
+                news |= self.object(address, out.mac, Objector::Node, now);
+            } else if check.unanswered >= PROBES {
                 self.checks.remove(&address);
                 self.conflicts.remove(&address);
-                ended = true;
+                news = true;
             } else {
                 check.unanswered += u8::from(audible(address));
                 out.tell([Message::probe(out.mac, address)]);
                 self.agenda.set(address, now + check.spacing);
             }
         }
-        ended
+        news
     }
 
     pub(super) fn next_deadline(&self) -> Option<Time> {
