@@ -4,6 +4,7 @@ mod direct;
 mod edge;
 mod kube_proxy;
 mod nodes;
+mod pools;
 mod scale;
 
 use std::path::PathBuf;
@@ -28,6 +29,10 @@ struct Options {
 enum Benchmark {
     /// Service creation to first answer, and idle memory beside kube-proxy.
     Nodes,
+    /// The silence when a floating address moves, beside keepalived.
+    Failover,
+    /// False failovers in five minutes with every core busy, beside keepalived.
+    Saturation,
     /// The cost of forwarding in each mode, beside kube-proxy and a klipper-style hop.
     Direct,
     /// The edge beside nginx and HAProxy.
@@ -47,6 +52,8 @@ fn main() {
         match benchmark {
             Benchmark::Edge => edge::run(&options),
             Benchmark::Nodes => nodes::run(&options),
+            Benchmark::Failover => pools::failover(&options),
+            Benchmark::Saturation => pools::saturation(&options),
             Benchmark::Direct => direct::run(&options),
             Benchmark::Scale => scale::run(&options),
         }

@@ -2,6 +2,7 @@
 
 mod edge;
 mod nodes;
+mod pools;
 
 use clap::Parser;
 use moorlb_lab::{KubeProxy, Lab, binary_beside_this_one, tool};
@@ -22,6 +23,7 @@ fn main() {
     lab.start_moorlb();
 
     nodes::show(&lab);
+    pools::show(&lab);
     edge::show(&lab);
 
     if options.stay {

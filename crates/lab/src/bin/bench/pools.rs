@@ -1,0 +1,155 @@
+//! Floating addresses beside keepalived: the silence in a failover and in a handover, and false failovers under load.
+//!
+//! All the contenders' addresses are on the same node and move between node1 and node2, so one cut cable is one trial
+//! of each.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{available_parallelism, scope, sleep};
+use std::time::Duration;
+
+use moorlb_lab::stats::{Samples, Table, verdict};
+use moorlb_lab::{Lab, Node, Server, eventually, json};
+
+use crate::Options;
+
+const PORT: u16 = 9012;
+const WORST_MS: f64 = 500.0;
+const HANDOVER_MS: f64 = 50.0;
+/// keepalived's addresses, each with its advertisement interval in seconds. 1 is the default.
+const VRRP: [([u8; 4], &str); 2] = [([192, 0, 2, 201], "1"), ([192, 0, 2, 202], "0.1")];
+const NAMES: [&str; 4] = ["MoorLB, IPv4", "MoorLB, IPv6", "keepalived, defaults", "keepalived, 100 ms adverts"];
+
+struct Contest {
+    lab: Lab,
+    /// In the order of `NAMES`.
+    targets: Vec<SocketAddr>,
+    _servers: Vec<Server>,
+}
+
+pub(crate) fn failover(options: &Options) {
+    let Contest { lab, targets, _servers } = Contest::start(options);
+    let trials = if options.quick { 4 } else { 20 };
+    let holder = |trial: usize| lab.node(trial % 2);
+
+    let mut handovers = Samples::default();
+    for trial in 0..trials {
+        let silences = lab.client().longest_silences(&targets[..2], || {
+            lab.cordon(holder(trial), true);
+            wait_for_holder(&lab, &targets, holder(trial + 1));
+        });
+        silences.into_iter().for_each(|silence| handovers.push_ms(silence));
+        lab.cordon(holder(trial), false);
+    }
+
+    sleep(Duration::from_secs(1));
+    lab.stop_api();
+    let mut outages = NAMES.map(|_| Samples::default());
+    for trial in 0..trials {
+        let silences = lab.client().longest_silences(&targets, || holder(trial).link().cut());
+        outages.iter_mut().zip(silences).for_each(|(samples, silence)| samples.push_ms(silence));
+        holder(trial).link().restore();
+        // Time to become a standby again, and a different phase of everyone's timers for each cut.
+        sleep(Duration::from_millis(1200 + (trial as u64 * 337) % 1000));
+    }
+
+    let mut table = Table::new(&["holder's link cut, API server stopped", "best ms", "median ms", "worst ms"]);
+    for (name, samples) in NAMES.iter().zip(&outages).chain([(&"MoorLB, holder cordoned", &handovers)]) {
+        let [best, median, worst] = [samples.min(), samples.median(), samples.max()].map(|ms| format!("{ms:.0}"));
+        table.row(&[name, &best, &median, &worst]);
+    }
+    let [v4, v6, _, tuned] = &outages;
+    let ratio = v4.median().max(v6.median()) / tuned.median();
+    println!("{trials} trials\n\n{table}");
+    println!("Worst trial within {WORST_MS} ms: {}", verdict(v4.max().max(v6.max()) <= WORST_MS));
+    println!("Median {ratio:.2} of tuned keepalived's, at most 1: {}", verdict(ratio <= 1.0));
+    println!("Worst handover within {HANDOVER_MS} ms: {}", verdict(handovers.max() <= HANDOVER_MS));
+}
+
+pub(crate) fn saturation(options: &Options) {
+    let Contest { lab, .. } = &Contest::start(options);
+    let (span, threads) = (if options.quick { 20 } else { 300 }, 4 * available_parallelism().map_or(2, usize::from));
+    let takeovers = || {
+        let count = |log: String, line: &str| log.matches(line).count();
+        let of = |node: &Node| {
+            let vrrp = |index| count(node.daemon("keepalived").log(), &format!("(vrrp{index}) Entering MASTER STATE"));
+            [count(lab.agent(node).log(), "holding, because"), vrrp(0), vrrp(1)]
+        };
+        let (first, second) = (of(lab.node(0)), of(lab.node(1)));
+        [0, 1, 2].map(|index| first[index] + second[index])
+    };
+    let (before, over) = (takeovers(), AtomicBool::new(false));
+    assert!(before.iter().all(|count| *count > 0), "the logs do not show the first takeovers: {before:?}");
+    scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                while !over.load(Ordering::Relaxed) {
+                    std::hint::black_box(());
+                }
+            });
+        }
+        sleep(Duration::from_secs(span));
+        over.store(true, Ordering::Relaxed);
+    });
+    let after = takeovers();
+    let mut table = Table::new(&[&format!("{threads} busy threads for {span} s"), "false failovers"]);
+    for (index, name) in ["MoorLB", NAMES[2], NAMES[3]].iter().enumerate() {
+        table.row(&[name, &(after[index] - before[index])]);
+    }
+    println!("{table}\nNo false failover: {}", verdict(after[0] == before[0]));
+}
+
+impl Contest {
+    /// Returns when node1 holds every address.
+    fn start(options: &Options) -> Self {
+        let lab = Lab::builder(&options.moorlb).start();
+        lab.start_moorlb();
+        let mut servers = Vec::new();
+        for (node, priority) in lab.nodes().iter().zip([101, 100]) {
+            lab.api().patch("Node", node.name(), json!({"metadata": {"labels": {"priority": priority.to_string()}}}));
+            servers.push(node.serve(node.name(), PORT + 1));
+            start_keepalived(&lab, node, priority);
+            // The first to start must win, since neither preempts.
+            node.daemon("keepalived").wait_for_log(if priority > 100 { "(vrrp0) Entering MASTER" } else { "BACKUP" });
+        }
+        let l2 = json!({
+            "nodeSelectors": [{"matchExpressions": [{"key": "priority", "operator": "Exists"}]}],
+            "preferredNodeSelectors": [{"weight": 1, "preference": {"matchLabels": {"priority": "101"}}}],
+        });
+        lab.api().apply_value(&json!({
+            "apiVersion": "moorlb.io/v1beta1", "kind": "AddressPool", "metadata": {"name": "lan"},
+            "spec": {"addresses": ["192.0.2.240", "2001:db8::240"], "announce": [{"l2": l2}]},
+        }));
+        lab.pod("echo-1", "echo", lab.node(2)).port(PORT).start();
+        let service = lab.service("echo").annotate("moorlb.io/pool", "lan").udp(PORT, PORT).apply();
+        service.wait_until_ready();
+        let ours = service.wait_for_addresses(2).into_iter().map(|address| SocketAddr::new(address, PORT));
+        let targets: Vec<_> = ours.chain(VRRP.map(|(address, _)| (address, PORT + 1).into())).collect();
+        wait_for_holder(&lab, &targets, lab.node(0));
+        Self { lab, targets, _servers: servers }
+    }
+}
+
+fn wait_for_holder(lab: &Lab, targets: &[SocketAddr], node: &Node) {
+    for target in &targets[..2] {
+        eventually("the address has moved", || lab.holder(target.ip()).name() == node.name());
+    }
+}
+
+fn start_keepalived(lab: &Lab, node: &Node, priority: u8) {
+    let instance = |(index, (address, interval)): (usize, &([u8; 4], &str))| {
+        format!(
+            "vrrp_instance vrrp{index} {{\ninterface eth0\nvirtual_router_id {}\npriority {priority}\nnopreempt\n\
+             advert_int {interval}\nvirtual_ipaddress {{\n{}\n}}\n}}\n",
+            index + 1,
+            std::net::Ipv4Addr::from(*address)
+        )
+    };
+    let config =
+        format!("global_defs {{\nvrrp_version 3\n}}\n{}", VRRP.iter().enumerate().map(instance).collect::<String>());
+    let file = lab.write(&format!("{}.keepalived.conf", node.name()), config);
+    let mut command = node.command("keepalived");
+    command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--use-file"]).arg(&file);
+    command.arg("--pid").arg(file.with_extension("pid")).arg("--vrrp_pid").arg(file.with_extension("vrrp.pid"));
+    node.spawn("keepalived", command);
+}
