@@ -22,7 +22,7 @@ pub(crate) struct Backend {
     pub(crate) failures: AtomicU64,
     load: AtomicU32,
     down_until: AtomicU64,
-    /// Keeps the log quiet about ports that never worked, such as most of a mapped NodePort range.
+    /// Ports that never worked, such as most of a mapped NodePort range, are not logged and are checked less.
     has_answered: AtomicBool,
 }
 
@@ -39,6 +39,10 @@ impl Backend {
         self.down_until.load(Relaxed) <= now
     }
 
+    pub(crate) fn has_answered(&self) -> bool {
+        self.has_answered.load(Relaxed)
+    }
+
     pub(crate) fn load(&self) -> u32 {
         self.load.load(Relaxed)
     }
@@ -53,7 +57,7 @@ impl Backend {
         if self.down_until.load(Relaxed) != 0 && self.down_until.swap(0, Relaxed) != 0 {
             tracing::info!("backend {}/{} is up", self.address, self.protocol);
         }
-        if !self.has_answered.load(Relaxed) {
+        if !self.has_answered() {
             self.has_answered.store(true, Relaxed);
         }
     }
@@ -66,7 +70,7 @@ impl Backend {
     }
 
     pub(crate) fn failed_check(&self, cause: impl Display) {
-        if self.down_until.swap(UNTIL_IT_ANSWERS, Relaxed) == 0 && self.has_answered.load(Relaxed) {
+        if self.down_until.swap(UNTIL_IT_ANSWERS, Relaxed) == 0 && self.has_answered() {
             self.log_down(cause);
         }
     }

@@ -17,14 +17,16 @@ use crate::limits::{CHECKS_AT_ONCE, is_local_shortage};
 
 /// At most 200 checks a second, however many ports are mapped.
 const SPACING: Duration = Duration::from_millis(5);
+/// Backends that have never answered take turns, so that thousands of them delay no check of one in use.
+const UNPROVEN_PER_ROUND: usize = 100;
 
 /// Checks every backend in rounds, until the sender is dropped.
 pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval: Duration, patience: Duration) {
-    let mut running = JoinSet::new();
+    let (mut running, mut turn) = (JoinSet::new(), 0);
     while backends.has_changed().is_ok() {
         let next_round = Instant::now() + interval;
-        let round = backends.borrow().clone();
-        for backend in round.iter() {
+        let all = backends.borrow().clone();
+        for backend in round(&all, &mut turn) {
             if running.len() >= CHECKS_AT_ONCE {
                 running.join_next().await;
             }
@@ -33,6 +35,14 @@ pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval
         }
         sleep_until(next_round).await;
     }
+}
+
+fn round<'a>(all: &'a [Arc<Backend>], turn: &mut usize) -> Vec<&'a Arc<Backend>> {
+    let (mut due, unproven): (Vec<_>, Vec<_>) = all.iter().partition(|backend| backend.has_answered());
+    let start = turn.checked_rem(unproven.len()).unwrap_or(0);
+    due.extend(unproven.iter().cycle().skip(start).take(UNPROVEN_PER_ROUND.min(unproven.len())));
+    *turn = start + UNPROVEN_PER_ROUND;
+    due
 }
 
 async fn check(backend: Arc<Backend>, patience: Duration) {
@@ -53,4 +63,25 @@ async fn knock(address: SocketAddr) -> io::Result<()> {
     socket.set_tcp_quickack(false)?;
     socket.set_linger(Some(Duration::ZERO))?;
     TcpSocket::from_std_stream(socket.into()).connect(address).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn a_backend_in_use_is_in_every_round_and_the_others_all_get_a_turn() {
+        let backend = |port| Arc::new(Backend::new(Protocol::Tcp, ([192, 0, 2, 1], port).into()));
+        let all: Vec<_> = (0..250).map(backend).collect();
+        all[200].answered();
+        let (mut turn, mut seen) = (0, BTreeSet::new());
+        for _ in 0..3 {
+            let ports: Vec<_> = round(&all, &mut turn).iter().map(|backend| backend.address.port()).collect();
+            assert_eq!((ports[0], ports.len()), (200, 101));
+            seen.extend(ports);
+        }
+        assert_eq!(seen.len(), 250);
+    }
 }

@@ -1,10 +1,13 @@
 //! Opening the sockets that clients reach.
 
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use moorlb_net::{Frontend, Protocol};
+use moorlb_net::{Frontend, Mapping, Port, Protocol};
+use nix::sys::socket::SockaddrStorage;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -57,19 +60,38 @@ fn try_bind(frontend: Frontend) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Whether connecting to `target` would come straight back to `frontend`, without end.
-pub(crate) fn leads_back(frontend: Frontend, target: SocketAddr) -> bool {
-    let address = target.ip().to_canonical();
-    if target.port() != frontend.port.number || address.is_ipv4() != frontend.address.is_ipv4() {
-        return false;
+/// The frontends about to be served, to recognise a backend that is one of them.
+pub(crate) struct Frontends {
+    wanted: BTreeSet<Frontend>,
+    host_addresses: LazyCell<BTreeSet<IpAddr>>,
+}
+
+impl Frontends {
+    pub(crate) fn of(mappings: &[Mapping]) -> Self {
+        Self { wanted: mappings.iter().map(|m| m.frontend).collect(), host_addresses: LazyCell::new(host_addresses) }
     }
-    // Connecting a UDP socket sends nothing; the kernel picks the target as the source only if it is local.
-    let is_local = || {
-        let probe = UdpSocket::bind((frontend.address, 0))?;
-        probe.connect((address, target.port()))?;
-        io::Result::Ok(probe.local_addr()?.ip() == address)
-    };
-    address == frontend.address
-        || address.is_unspecified()
-        || (frontend.address.is_unspecified() && (address.is_loopback() || is_local().unwrap_or(false)))
+
+    pub(crate) fn contains(&self, frontend: &Frontend) -> bool {
+        self.wanted.contains(frontend)
+    }
+
+    /// Whether a client of `port` that is sent to `target` would arrive at `port` again, without end.
+    pub(crate) fn leads_back(&self, port: Port, target: SocketAddr) -> bool {
+        let address = target.ip().to_canonical();
+        let wildcard = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let listens_on = |address| self.contains(&Frontend { address, port });
+        let is_local = || address.is_loopback() || self.host_addresses.contains(&address);
+        target.port() == port.number
+            && (address == wildcard || listens_on(address) || (listens_on(wildcard) && is_local()))
+    }
+}
+
+fn host_addresses() -> BTreeSet<IpAddr> {
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    entries.filter_map(|entry| Some(socket_address(&entry.address?)?.ip())).collect()
+}
+
+pub(crate) fn socket_address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
 }

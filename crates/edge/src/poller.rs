@@ -1,7 +1,7 @@
 //! An epoll instance with a mailbox: what each traffic thread waits on.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -60,6 +60,12 @@ impl Poller {
         events.0.clear();
         // With valid arguments only a signal makes this fail, and the caller's loop comes back.
         let _ = epoll::wait(&self.0, spare_capacity(&mut events.0), timeout.as_ref());
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

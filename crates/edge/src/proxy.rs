@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use crate::backend::Backend;
 use crate::limits::{Admission, Limits, descriptor_limit};
-use crate::listener::{self, Listener};
+use crate::listener::{self, Frontends, Listener};
 use crate::metrics::Metrics;
 use crate::poller::Mailbox;
 use crate::route::{Choice, Route};
@@ -86,7 +86,7 @@ impl Proxy {
     ///
     /// An owner keeps a port that it has; otherwise the earlier mapping wins. Open TCP connections run to their end.
     pub fn apply(&mut self, mappings: &[Mapping]) -> Vec<Binding> {
-        let wanted: BTreeSet<_> = mappings.iter().map(|mapping| mapping.frontend).collect();
+        let wanted = Frontends::of(mappings);
         let before = self.listeners.len();
         self.listeners.retain(|frontend, _| wanted.contains(frontend));
         if self.listeners.len() < before {
@@ -101,7 +101,7 @@ impl Proxy {
         });
         let mut bindings = vec![Binding::Open; mappings.len()];
         for (index, mapping) in incumbents.into_iter().chain(newcomers) {
-            bindings[index] = self.open(mapping, previous.get(&mapping.frontend), &mut backends);
+            bindings[index] = self.open(mapping, previous.get(&mapping.frontend), &wanted, &mut backends);
         }
         self.publish();
         bindings
@@ -134,7 +134,13 @@ impl Proxy {
         }
     }
 
-    fn open(&mut self, mapping: &Mapping, previous: Option<&Listener>, backends: &mut Backends) -> Binding {
+    fn open(
+        &mut self,
+        mapping: &Mapping,
+        previous: Option<&Listener>,
+        wanted: &Frontends,
+        backends: &mut Backends,
+    ) -> Binding {
         if let Some(holder) = self.listeners.get(&mapping.frontend) {
             return Binding::HeldBy(holder.route.mapping.owner.clone());
         }
@@ -152,7 +158,7 @@ impl Proxy {
             Some(route) if route.mapping == *mapping => route.clone(),
             earlier => {
                 let counters = earlier.map(|route| route.counters.clone()).unwrap_or_default();
-                Arc::new(Route::new(mapping.clone(), choices(mapping, backends), counters))
+                Arc::new(Route::new(mapping.clone(), choices(mapping, wanted, backends), counters))
             }
         };
         self.listeners.insert(mapping.frontend, Listener { socket, route });
@@ -219,14 +225,14 @@ fn keyed(backend: &Arc<Backend>) -> ((Protocol, SocketAddr), Arc<Backend>) {
 }
 
 /// A mapping's distinct targets, each with the health and load already known of it.
-fn choices(mapping: &Mapping, backends: &mut Backends) -> Vec<Choice> {
+fn choices(mapping: &Mapping, wanted: &Frontends, backends: &mut Backends) -> Vec<Choice> {
     let Mapping { frontend, owner, .. } = mapping;
     let protocol = frontend.port.protocol;
     let mut seen = BTreeSet::new();
     let mut choices = Vec::new();
     for target in mapping.targets.iter().filter(|target| seen.insert(target.address)) {
         let address = target.address;
-        if listener::leads_back(*frontend, address) {
+        if wanted.leads_back(frontend.port, address) {
             tracing::warn!(
                 "{frontend} ({owner}): backend {address} is the edge itself and is left out; check --listen"
             );

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
+use rustix::io::{DupFlags, Errno, dup3};
 use rustix::net::{SocketFlags, acceptfrom_with};
 use slab::Slab;
 use socket2::Socket;
@@ -144,23 +144,25 @@ impl Worker {
             let (socket, address) = acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
             Ok((Socket::from(socket), address.ok_or(Errno::CONNABORTED)?.try_into()?))
         };
-        let refuse = |socket: Socket, address, reason| {
+        let refuse = |socket: &Socket, address, reason| {
             route.refused(reason, address, self.now);
-            reset_on_close(&socket);
+            reset_on_close(socket);
         };
         match accept() {
             Ok((socket, address)) if !route.mapping.admits(SocketAddr::ip(&address)) => {
-                refuse(socket, address, Refusal::SourceRange);
+                refuse(&socket, address, Refusal::SourceRange);
             }
             Ok((socket, address)) => match self.admission.admit_connection() {
                 Some(permit) => self.assign(Client { socket, address, route: route.clone(), permit }),
-                None => refuse(socket, address, Refusal::Limit),
+                None => refuse(&socket, address, Refusal::Limit),
             },
             Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {
-                if let Ok((socket, address)) = accept() {
-                    refuse(socket, address, Refusal::Resources);
-                }
-                self.spare = spare_descriptor();
+                self.spare = accept().ok().map_or_else(spare_descriptor, |(socket, address)| {
+                    refuse(&socket, address, Refusal::Resources);
+                    // Closes the socket but keeps its number, which the next client would otherwise take.
+                    let mut spare = OwnedFd::from(socket);
+                    dup3(&self.poller, &mut spare, DupFlags::CLOEXEC).ok().map(|()| spare)
+                });
             }
             Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
                 self.poller.remove(listener);

@@ -10,6 +10,8 @@ use nix::sys::socket::{
 };
 use socket2::Socket;
 
+use crate::listener::socket_address;
+
 /// The two ends of a client's datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Ends {
@@ -41,10 +43,7 @@ pub(super) fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, 
         ControlMessageOwned::Ipv6PacketInfo(info) => Some(info.ipi6_addr.s6_addr.into()),
         _ => None,
     });
-    let client = message.address.and_then(|address| {
-        let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
-        v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
-    });
+    let client = message.address.as_ref().and_then(socket_address);
     Ok((message.bytes, Ends { client: client.ok_or(io::ErrorKind::InvalidData)?, local }))
 }
 

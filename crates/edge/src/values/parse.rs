@@ -138,7 +138,7 @@ impl Values {
     }
 }
 
-/// The text of a file in UTF-8 or marked UTF-16, with any line ending.
+/// The text of a file in UTF-8 or marked UTF-16, with any line ending, and with the no-break spaces of a web page.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
@@ -148,7 +148,7 @@ fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
 fn host(name: &Spanned<String>) -> Result<String, Problem> {
@@ -170,7 +170,7 @@ fn syntax(error: &serde_saphyr::Error, text: &str) -> Problem {
     // The parser blames the value before a tab, on the line above.
     let tabbed =
         (1..).zip(text.lines()).find(|(at, text)| *at >= line && text.trim_start_matches(' ').starts_with('\t'));
-    match tabbed.filter(|_| message.contains(" tab")) {
+    match tabbed.filter(|_| message.contains("tab")) {
         Some((line, _)) => (line, "YAML is indented with spaces, not tabs".into()),
         None => (line, message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem).into()),
     }
@@ -233,6 +233,7 @@ settings:
             K3D.replace(".udp", ".UDP").replace(".tcp", "/Tcp"),
             K3D.replace(".tcp", "").replace("900", "\"900\""),
             K3D.replace("workerConnections", "workerconnections"),
+            K3D.replace(' ', "\u{a0}"),
             K3D.trim_end().to_owned(),
             format!("\u{feff}---\n{K3D}"),
         ];
