@@ -38,6 +38,7 @@ struct Edge {
     watches: Option<Watches>,
     publisher: Option<Publisher>,
     table: Table,
+    ready: watch::Sender<bool>,
     /// Some port could not be bound, and is tried again every second.
     has_failures: bool,
     /// The generation of the file for which the ready line was last printed; 0 without a file.
@@ -83,9 +84,8 @@ impl Edge {
         let settings = options.proxy();
         let proxy = Proxy::start(settings)
             .map_err(|error| anyhow!("cannot start the proxy ({error}): lower --threads, or raise ulimit -n"))?;
-        if let Some(address) = options.metrics_address {
-            metrics::serve(address, proxy.metrics()).await?;
-        }
+        let ready = watch::Sender::new(false);
+        options.metrics.serve(metrics::routes(proxy.metrics(), ready.subscribe()));
         let addresses =
             if options.advertise.is_empty() { options.services().listen } else { options.advertise.clone() };
         Ok(Self {
@@ -96,6 +96,7 @@ impl Edge {
             threads: settings.threads.get(),
             file,
             table: Table::default(),
+            ready,
             has_failures: false,
             announced: None,
         })
@@ -178,11 +179,13 @@ impl Edge {
             limits.connections,
             limits.flows
         );
+        self.ready.send_replace(true);
         // k3d waits for this line, so no log level may hide it.
         if tracing::enabled!(tracing::Level::INFO) { tracing::info!("{line}") } else { tracing::error!("{line}") }
     }
 
     async fn drain(&mut self) {
+        self.ready.send_replace(false);
         self.proxy.apply(&[]);
         while self.proxy.open_connections() > 0 {
             sleep(Duration::from_millis(20)).await;

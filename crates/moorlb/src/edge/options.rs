@@ -1,6 +1,6 @@
 //! The edge's flags.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,9 +24,8 @@ pub(crate) struct Options {
     /// The addresses to listen on [default: 0.0.0.0 for the file's ports, 127.0.0.1 for Services]
     #[arg(long, value_delimiter = ',', value_parser = address, value_name = "ADDR")]
     listen: Vec<IpAddr>,
-    /// Serve /metrics and /healthz here
-    #[arg(long, value_name = "ADDR:PORT")]
-    pub(super) metrics_address: Option<SocketAddr>,
+    #[command(flatten)]
+    pub(super) metrics: crate::metrics::Options,
 
     /// Add this to every Service port: with 8000, port 80 opens as 8080
     #[arg(long, help_heading = SERVICES, default_value_t = 0, value_name = "N")]

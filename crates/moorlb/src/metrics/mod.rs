@@ -51,6 +51,15 @@ struct State {
     samples: Arc<Samples>,
 }
 
+impl Options {
+    /// For a process with endpoints of its own.
+    pub(crate) fn serve(&self, routes: axum::Router) {
+        if let Some(address) = self.metrics_address {
+            tokio::spawn(async move { axum::serve(server::listen(address).await, routes).await });
+        }
+    }
+}
+
 impl Metrics {
     /// Never fails: an address that is taken is tried again, while the rest of the process works.
     pub(crate) fn start(options: &Options) -> Self {

@@ -68,9 +68,10 @@ pub(crate) fn scrape(collector: impl Collector) -> MethodRouter {
     })
 }
 
-pub(super) async fn serve(address: Address, metrics: Metrics) -> io::Result<()> {
+/// Waits for the address if it is taken.
+pub(super) async fn listen(address: Address) -> TcpListener {
     let mut warned = false;
-    let listener = loop {
+    loop {
         match address.bind().await {
             Ok(listener) => break listener,
             Err(error) if !std::mem::replace(&mut warned, true) => {
@@ -79,7 +80,10 @@ pub(super) async fn serve(address: Address, metrics: Metrics) -> io::Result<()> 
             Err(_) => {}
         }
         tokio::time::sleep(RETRY).await;
-    };
+    }
+}
+
+pub(super) async fn serve(address: Address, metrics: Metrics) -> io::Result<()> {
     let probe = |passes: fn(&Metrics) -> bool, otherwise: &'static str| {
         let metrics = metrics.clone();
         get(async move || match passes(&metrics) {
@@ -91,7 +95,7 @@ pub(super) async fn serve(address: Address, metrics: Metrics) -> io::Result<()> 
         .route("/healthz", probe(|metrics| metrics.is_alive(Instant::now()), "the agent's loop has stalled\n"))
         .route("/readyz", probe(Metrics::is_ready, "starting\n"))
         .route("/metrics", scrape(metrics.clone()));
-    axum::serve(listener, routes).await
+    axum::serve(listen(address).await, routes).await
 }
 
 #[cfg(test)]
