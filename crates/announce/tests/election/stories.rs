@@ -3,6 +3,7 @@
 use moorlb_announce::l2::Packet;
 use moorlb_announce::l2::election::Cause;
 use moorlb_announce::l2::neighbor::Message;
+use moorlb_net::Candidate;
 
 use crate::lan::{GATEWAY, Lan, floating, mac, ms, node_of, own_address};
 
@@ -110,6 +111,22 @@ fn a_cordoned_holder_hands_over_at_once_but_only_if_the_successor_agrees() {
     lan.rank(holder, Some(0), 0..3);
     lan.run(ms(5000));
     assert_eq!(lan.takeovers.len(), 1);
+}
+
+#[test]
+fn a_preferred_node_gets_a_new_address_even_if_it_hears_of_it_last() {
+    for alive in [true, false] {
+        let mut lan = Lan::new(1, 3, 0).settled();
+        let candidate = |node| Candidate { mac: mac(node), tier: 0, preference: i32::from(node == 2) };
+        lan.candidacies.insert(floating(0), (0..3).map(candidate).collect());
+        (0..2).for_each(|node| lan.inform(node));
+        lan.run(ms(1500));
+        if alive {
+            lan.inform(2);
+        }
+        lan.run(ms(1500));
+        assert_eq!(lan.holding(floating(0)).0 == 2, alive);
+    }
 }
 
 #[test]

@@ -13,6 +13,8 @@ use crate::l2::{Time, millis};
 
 /// How long each node in line leaves to the one before it.
 const TURN: Duration = millis(80);
+/// For a new address, how long a preferred node gets to hear of it from the API server.
+const HEAD_START: Duration = Duration::from_secs(2);
 /// How long a yielded claim stays listed, for the winner to see.
 const YIELD_NOTICE: Duration = Duration::from_secs(3);
 /// How long a node that may no longer hold an address waits for a successor.
@@ -152,7 +154,7 @@ impl Contest<'_> {
                     (Role::Probing, _) if probed => self.take(stake, predecessor),
                     (Role::Probing, _) => Role::Probing,
                     (_, Some(_)) => idle,
-                    (_, None) => after(&|| self.delay_in_line(us), Role::Probing),
+                    (_, None) => after(&|| self.delay_in_line(us, stake), Role::Probing),
                 }
             }
         }
@@ -196,11 +198,14 @@ impl Contest<'_> {
     }
 
     /// Grows slowly, so that a long line of dead nodes costs little. Nodes that start together settle it by strength.
-    fn delay_in_line(&self, us: &Candidate) -> Duration {
+    fn delay_in_line(&self, us: &Candidate, stake: &Stake) -> Duration {
+        let suits_better = |other: &Candidate| (other.tier, us.preference) < (us.tier, other.preference);
+        let grace =
+            if stake.term == 0 && self.candidates.iter().any(suits_better) { HEAD_START } else { Duration::ZERO };
         let own = self.line_order(us);
         match self.candidates.iter().filter(|other| self.line_order(other) < own).count() {
             0 => Duration::ZERO,
-            ahead => TURN + millis(20) * ahead.ilog2(),
+            ahead => grace + TURN + millis(20) * ahead.ilog2(),
         }
     }
 

@@ -112,20 +112,19 @@ impl Contest {
             // The first to start must win, since neither preempts.
             node.daemon("keepalived").wait_for_log(if priority > 100 { "(vrrp0) Entering MASTER" } else { "BACKUP" });
         }
-        let l2 = json!({
-            "nodeSelectors": [{"matchExpressions": [{"key": "priority", "operator": "Exists"}]}],
-            "preferredNodeSelectors": [{"weight": 1, "preference": {"matchLabels": {"priority": "101"}}}],
-        });
+        let l2 = json!({"nodeSelectors": [{"matchExpressions": [{"key": "priority", "operator": "Exists"}]}]});
         lab.api().apply_value(&json!({
             "apiVersion": "moorlb.io/v1beta1", "kind": "AddressPool", "metadata": {"name": "lan"},
             "spec": {"addresses": ["192.0.2.240", "2001:db8::240"], "announce": [{"l2": l2}]},
         }));
+        lab.cordon(lab.node(1), true);
         lab.pod("echo-1", "echo", lab.node(2)).port(PORT).start();
         let service = lab.service("echo").annotate("moorlb.io/pool", "lan").udp(PORT, PORT).apply();
         service.wait_until_ready();
         let ours = service.wait_for_addresses(2).into_iter().map(|address| SocketAddr::new(address, PORT));
         let targets: Vec<_> = ours.chain(VRRP.map(|(address, _)| (address, PORT + 1).into())).collect();
         wait_for_holder(&lab, &targets, lab.node(0));
+        lab.cordon(lab.node(1), false);
         Self { lab, targets, _servers: servers }
     }
 }
