@@ -1,5 +1,6 @@
 //! MoorLB's benchmarks: one module and one subcommand per feature. `docs/performance.md` holds the figures.
 
+mod bgp;
 mod direct;
 mod edge;
 mod kube_proxy;
@@ -35,6 +36,8 @@ enum Benchmark {
     Saturation,
     /// The cost of forwarding in each mode, beside kube-proxy and a klipper-style hop.
     Direct,
+    /// How soon a router learns of a change, beside BIRD as the speaker.
+    Bgp,
     /// The edge beside nginx and HAProxy.
     Edge,
     /// 500 nodes and 5,000 Services, beside kube-proxy.
@@ -55,6 +58,7 @@ fn main() {
             Benchmark::Failover => pools::failover(&options),
             Benchmark::Saturation => pools::saturation(&options),
             Benchmark::Direct => direct::run(&options),
+            Benchmark::Bgp => bgp::run(&options),
             Benchmark::Scale => scale::run(&options),
         }
     }

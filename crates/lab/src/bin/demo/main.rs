@@ -1,5 +1,6 @@
 //! `make demo`: MoorLB on a real three-node cluster, told step by step.
 
+mod bgp;
 mod edge;
 mod nodes;
 mod pools;
@@ -24,6 +25,7 @@ fn main() {
 
     nodes::show(&lab);
     pools::show(&lab);
+    bgp::show(&lab);
     edge::show(&lab);
 
     if options.stay {
