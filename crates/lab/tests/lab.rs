@@ -83,6 +83,27 @@ fn an_interrupted_or_killed_owner_leaves_nothing() {
     }
 }
 
+#[test]
+fn the_next_lab_removes_one_whose_guardian_was_killed_too() {
+    let (mut owner, traces) = start_owner();
+    kill_process_group(guardian_of(&owner), Signal::KILL).unwrap();
+    owner.kill().unwrap();
+    owner.wait().unwrap();
+
+    eventually("the lab is gone", || {
+        Lab::builder(NO_BINARY).nodes(0).without_kubernetes().start();
+        equal(traces.remaining(), [""; 0])
+    });
+}
+
+/// The guardian is its owner's only child.
+fn guardian_of(owner: &Child) -> Pid {
+    let parent = format!("\nPPid:\t{}\n", owner.id());
+    let mut processes = fs::read_dir("/proc").expect("a list of processes").flatten();
+    let child = processes.find(|p| fs::read_to_string(p.path().join("status")).is_ok_and(|s| s.contains(&parent)));
+    child.and_then(|child| Pid::from_raw(child.file_name().to_str()?.parse().ok()?)).expect("a guardian")
+}
+
 fn start_owner() -> (Child, Traces) {
     let mut command = Command::new(env::current_exe().expect("the test's path"));
     command.args(["an_interrupted_or_killed_owner_leaves_nothing", "--nocapture"]).env(OWNER, "1");
