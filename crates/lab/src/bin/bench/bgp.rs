@@ -20,7 +20,19 @@ apiVersion: moorlb.io/v1beta1
 kind: BGPPeer
 metadata: {name: router}
 spec: {peerAddress: 192.0.2.1, peerASN: 64501, myASN: 64500, bfd: {}, connectRetrySeconds: 1}
+---
+apiVersion: moorlb.io/v1beta1
+kind: BGPPeer
+metadata: {name: spare}
+spec: {peerAddress: '2001:db8::1:1', peerASN: 64501, myASN: 64500}
 ";
+
+/// A second peering, whose routes are dropped. It keeps the Services ready while the first is down, so that the API
+/// server does not spend the machine on rewriting every status.
+const SPARE: &str = "protocol bgp spare {
+  local as 64501; neighbor 2001:db8::1:11 as 64500; passive;
+  ipv4 { import none; export none; }; ipv6 { import none; export none; };
+}";
 
 /// What BIRD announces in the first two measurements.
 const BIRDS_ADDRESS: [u8; 4] = [198, 19, 255, 1];
@@ -31,7 +43,7 @@ pub(crate) fn run(options: &Options) {
     lab.start_controller(&[]);
     lab.start_agent(lab.node(0), &[]);
     lab.api().apply(OBJECTS);
-    let router = Software::Bird.start(&lab, lab.router(), &Software::Bird.example("basic"));
+    let router = Software::Bird.start(&lab, lab.router(), &(Software::Bird.example("basic") + SPARE));
     let bird = Software::Bird.start(&lab, lab.node(1), &speaker(prefixes));
 
     create_service(&lab, "web");
@@ -82,6 +94,11 @@ pub(crate) fn run(options: &Options) {
     bird.ask("disable one");
     bird.ask("enable \"many*\"");
     within(Duration::from_secs(600), "all are announced", || equal(imported(&router, "node1"), Some(prefixes)));
+    within(Duration::from_secs(600), "the controller has come to rest", || {
+        let before = lab.controller().cpu_time();
+        sleep(Duration::from_secs(1));
+        lab.controller().cpu_time() - before < Duration::from_millis(50)
+    });
     let mut samples = <[Samples; 2]>::default();
     for _ in 0..rounds.min(5) {
         for (samples, neighbour) in samples.iter_mut().zip(["node1", "node2"]) {
