@@ -4,6 +4,7 @@
 
 mod faults;
 mod peerings;
+mod rehash;
 mod restarts;
 mod routes;
 mod support;
@@ -51,5 +52,15 @@ fn faults() {
         faults::another_speakers_peering_is_reported_and_left_alone,
         faults::an_invalid_edit_keeps_the_peering,
         restarts::a_crash_loses_no_packet_even_with_the_api_server_away,
+    ]);
+}
+
+#[test]
+fn with_other_features() {
+    lab(3).run_cases(cases![
+        rehash::a_nodes_loss_and_return_reset_no_connection_to_a_surviving_pod,
+        rehash::a_nodes_first_pod_resets_no_connection_under_policy_local,
+        rehash::an_upgrade_without_graceful_restart_resets_no_connection,
+        routes::a_pool_can_use_layer_2_and_bgp_together,
     ]);
 }

@@ -156,3 +156,19 @@ pub(crate) fn under_policy_local_only_nodes_with_endpoints_announce(lab: &Lab, s
     wait_for_routes(lab, &router, &addresses, &[]);
     web.wait_for_reason("NoEndpoints");
 }
+
+pub(crate) fn a_pool_can_use_layer_2_and_bgp_together(lab: &Lab) {
+    let router = basic(lab, Software::Bird);
+    let spec = json!({"addresses": ["192.0.2.64/28", "2001:db8::100/120"], "announce": [{"l2": {}}, {"bgp": {}}]});
+    lab.api().patch("AddressPool", "routed", json!({"spec": spec}));
+    lab.pod("web-1", "web", lab.node(0)).port(POD_PORT).start();
+    let (web, addresses) = service(lab, "web", false);
+    wait_for_routes(lab, &router, &addresses, &[0, 1, 2]);
+    for client in [lab.client(), lab.outside()] {
+        addresses.iter().for_each(|address| drop(eventually("it answers", || client.fetch_tcp((*address, PORT)))));
+    }
+    drop(router);
+    web.wait_for_condition("layer 2 keeps it ready", |ready| {
+        ready.ready && ready.message.contains("No node announces")
+    });
+}
