@@ -24,11 +24,11 @@ readonly LAB_PACKAGES=(
     ca-certificates clang conntrack curl etcd-server gcc iproute2 iptables iputils-ping kmod libc6-dev llvm nftables
     util-linux
 )
-readonly TEST_PACKAGES=(bird2 ethtool frr haproxy keepalived libnginx-mod-stream nginx shellcheck tcpdump)
+readonly TEST_PACKAGES=(bird2 ethtool frr haproxy keepalived libnginx-mod-stream nginx prometheus shellcheck tcpdump)
 # For the lab with real kubelets.
 readonly NODE_PACKAGES=(containernetworking-plugins netbase socat)
 # PACKAGE:UNIT. The lab runs these inside its namespaces; the machine itself should not.
-readonly SERVICES=(bird2:bird containerd:containerd etcd-server:etcd frr:frr haproxy:haproxy keepalived:keepalived nginx:nginx)
+readonly SERVICES=(bird2:bird containerd:containerd etcd-server:etcd frr:frr haproxy:haproxy keepalived:keepalived nginx:nginx prometheus:prometheus)
 
 export PATH="$CACHE/bin:${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin"
 

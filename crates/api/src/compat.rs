@@ -75,6 +75,9 @@ pub mod servicelb {
     pub const ENABLE: &[&str] = &["svccontroller.k3s.cattle.io/enablelb", "svccontroller.rke2.cattle.io/enablelb"];
     /// On nodes and Services. It counts only while some node has [`ENABLE`].
     pub const POOL: &[&str] = &["svccontroller.k3s.cattle.io/lbpool", "svccontroller.rke2.cattle.io/lbpool"];
+    /// On every one of its DaemonSets, also those of old releases.
+    pub const MARK: &[&str] =
+        &["svccontroller.k3s.cattle.io/nodeselector", "svccontroller.rke2.cattle.io/nodeselector"];
     /// On its DaemonSets and their pods.
     pub const OWNER: &[&str] = &["svccontroller.k3s.cattle.io/svcname", "svccontroller.rke2.cattle.io/svcname"];
 }

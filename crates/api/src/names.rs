@@ -23,17 +23,26 @@ pub const KEY_FIELD: &str = "key";
 /// Service annotations.
 pub mod annotation {
     pub const PREFIX: &str = "moorlb.io/";
+    /// The AddressPool to take addresses from. `nodes` means the nodes' own addresses.
     pub const POOL: &str = "moorlb.io/pool";
+    /// The address to have, or one of each family with a comma between them. It wins over `spec.loadBalancerIP`.
     pub const ADDRESSES: &str = "moorlb.io/addresses";
+    /// Services with the same key may share a pool address, each with ports of its own.
     pub const SHARING_KEY: &str = "moorlb.io/sharing-key";
+    /// `auto`, `direct`, `nat` or `delegate`. The default is `auto`.
     pub const FORWARDING: &str = "moorlb.io/forwarding";
+    /// Only matching nodes serve or announce the Service. Written as for `kubectl -l`.
     pub const NODE_SELECTOR: &str = "moorlb.io/node-selector";
+    /// Pool addresses, with commas between them, that the Service must give up and not get again.
     pub const RELEASE: &str = "moorlb.io/release";
+    /// How the edge picks a backend: `round-robin`, `least-connections` or `client-address`.
     pub const EDGE_BALANCE: &str = "moorlb.io/edge-balance";
+    /// The PROXY protocol header that the edge sends: `off`, `v1` or `v2`.
     pub const EDGE_PROXY_PROTOCOL: &str = "moorlb.io/edge-proxy-protocol";
     pub const ALL: [&str; 8] =
         [POOL, ADDRESSES, SHARING_KEY, FORWARDING, NODE_SELECTOR, RELEASE, EDGE_BALANCE, EDGE_PROXY_PROTOCOL];
 
+    /// CIDRs of the clients that may connect, if `spec.loadBalancerSourceRanges` is empty.
     pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 }
 

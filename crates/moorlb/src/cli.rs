@@ -45,6 +45,13 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:\n  moorlb explain web -n shop\n  moorlb explain web --probe\n  \
                             moorlb explain web --node worker-2 --client 203.0.113.9")]
     Explain(commands::explain::Options),
+    /// Check the cluster and every node, and give a remedy for each finding; exits with 1 on an error
+    #[command(after_help = "Examples:\n  moorlb doctor\n  moorlb doctor -o json")]
+    Doctor(commands::doctor::Options),
+    /// Switch from ServiceLB, MetalLB or kube-vip with the same addresses; without --apply, only say what that would do
+    #[command(after_help = "Examples:\n  moorlb migrate\n  moorlb migrate --apply\n  \
+                            moorlb migrate -f metallb.yaml > moorlb.yaml")]
+    Migrate(commands::migrate::Options),
     /// Print the objects that install MoorLB
     #[command(after_help = "Examples:\n  moorlb manifests | kubectl apply -f -\n  moorlb manifests --crds")]
     Manifests(commands::manifests::Options),

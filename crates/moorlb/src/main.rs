@@ -8,6 +8,8 @@ mod controller;
 mod edge;
 mod logging;
 mod metrics;
+#[cfg(test)]
+mod reference;
 mod retirement;
 mod shutdown;
 
@@ -56,6 +58,10 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
         Command::Explain(options) => {
             block_on(async { commands::explain::run(&cluster.connect().await?, &options).await })
         }
+        Command::Doctor(options) => {
+            block_on(async { commands::doctor::run(&cluster.connect().await?, &options).await })
+        }
+        Command::Migrate(options) => done(block_on(commands::migrate::run(&cluster, &options))),
         Command::Manifests(options) => done(commands::manifests::run(&options, &cluster.system_namespace)),
         Command::Uninstall(options) => {
             done(block_on(async { commands::uninstall::run(&cluster.connect().await?, &options).await }))

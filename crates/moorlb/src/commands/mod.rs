@@ -1,9 +1,12 @@
 //! The commands for operators.
 
 pub(crate) mod cleanup;
+pub(crate) mod doctor;
 pub(crate) mod explain;
 mod holders;
 pub(crate) mod manifests;
+pub(crate) mod migrate;
+mod others;
 pub(crate) mod output;
 pub(crate) mod status;
 pub(crate) mod uninstall;

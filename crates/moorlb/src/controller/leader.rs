@@ -1,11 +1,13 @@
 //! What the commands can know of the controller: what it has written on its Lease.
 
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use moorlb_api::names;
-use moorlb_plan::Settings;
+use moorlb_plan::{Settings, Snapshot};
 
-use crate::cluster::{self, ApiError, Cluster, metallb, request};
+use crate::cluster::{self, ApiError, Cluster, metallb, request, watch};
 
 /// Well above the Lease's duration, since this machine's clock may differ from the controller's.
 const SILENCE_SECONDS: i64 = 60;
@@ -31,5 +33,21 @@ impl Leader {
             cluster.metallb_namespace = theirs;
         }
         Ok(Self { settings, runs, cluster })
+    }
+
+    /// What it plans from. Before the CRDs are installed, what it will.
+    pub(crate) async fn snapshot(&self) -> Result<Snapshot, ApiError> {
+        let (cluster, mut snapshot) = (&self.cluster, Snapshot::default());
+        match super::snapshot(cluster).await {
+            Err(ApiError::MissingCrd(_)) => {}
+            outcome => return outcome,
+        }
+        watch::list::<Service>(cluster, &mut snapshot).await?;
+        watch::list::<EndpointSlice>(cluster, &mut snapshot).await?;
+        watch::list::<Node>(cluster, &mut snapshot).await?;
+        watch::list::<Namespace>(cluster, &mut snapshot).await?;
+        watch::list::<Pod>(cluster, &mut snapshot).await?;
+        metallb::read(cluster).await?.lend_to(&mut snapshot);
+        Ok(snapshot)
     }
 }

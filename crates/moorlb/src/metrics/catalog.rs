@@ -16,7 +16,6 @@ macro_rules! catalog {
         $(pub(crate) const $constant: Metric =
             Metric { name: $name, kind: $kind, labels: &[$(stringify!($label)),*], help: $help };)+
         #[cfg(test)]
-        #[allow(dead_code)]
         pub(crate) const $list: &[Metric] = &[$($constant),+];
     };
 }

@@ -1,0 +1,100 @@
+//! `moorlb doctor`: what in the cluster, or on a node, keeps MoorLB from working.
+
+mod hosts;
+mod rivals;
+mod setup;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use moorlb_plan::text;
+use serde::Serialize;
+
+use super::others::Others;
+use super::output::{self, Output, paragraph};
+use crate::cluster::Cluster;
+use crate::controller::Leader;
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    /// No finding is an error.
+    healthy: bool,
+    /// How many nodes the cluster has, and how many of them an agent has inspected.
+    nodes: usize,
+    inspected: usize,
+    findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+struct Finding {
+    severity: Severity,
+    reason: String,
+    /// Empty for a finding about the whole cluster.
+    nodes: Vec<String>,
+    message: String,
+    remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Severity {
+    /// Something does not work.
+    Error,
+    /// Something may not, or works less well than it could.
+    Warning,
+}
+
+pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode> {
+    let leader = Leader::read(cluster).await?;
+    let snapshot = leader.snapshot().await?;
+    let others = Others::find(&leader).await?;
+    let mut findings = [
+        setup::examine(&snapshot, &leader.settings, leader.runs),
+        rivals::examine(&others, &snapshot, leader.settings.default_class),
+        hosts::examine(&snapshot, &leader.settings),
+    ]
+    .concat();
+    findings.sort_by_key(|finding| finding.severity);
+    let diagnosis = Diagnosis {
+        healthy: findings.iter().all(|finding| finding.severity != Severity::Error),
+        nodes: snapshot.nodes.len(),
+        inspected: hosts::inspected(&snapshot).count(),
+        findings,
+    };
+    options.output.show(&diagnosis, as_text)?;
+    Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Severity {
+    fn finding(self, reason: &str, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        let (message, remedy) = (message.into(), remedy.into());
+        Finding { severity: self, reason: reason.to_owned(), nodes: Vec::new(), message, remedy }
+    }
+
+    fn error_if(broken: bool) -> Self {
+        if broken { Self::Error } else { Self::Warning }
+    }
+}
+
+fn as_text(diagnosis: &Diagnosis) -> String {
+    let mut text = String::new();
+    for Finding { severity, reason, nodes, message, remedy } in &diagnosis.findings {
+        let label = if *severity == Severity::Error { output::verdict(false, "error") } else { "warning".to_owned() };
+        let place = if nodes.is_empty() { String::new() } else { format!(" on {}", text::some(nodes)) };
+        let body = paragraph("  ", message) + &paragraph("  Remedy: ", remedy);
+        text += &format!("{label}: {}{place}\n{body}\n", output::heading(reason));
+    }
+    let count = |severity| diagnosis.findings.iter().filter(|finding| finding.severity == severity).count();
+    let (errors, warnings) =
+        (text::count(count(Severity::Error), "error"), text::count(count(Severity::Warning), "warning"));
+    let nodes = text::count(diagnosis.nodes, "node");
+    text + &format!("Checked the cluster and {} of {nodes}: {errors}, {warnings}.\n", diagnosis.inspected)
+}

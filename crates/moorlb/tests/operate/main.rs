@@ -1,0 +1,45 @@
+//! Switching to MoorLB and running it: migration, doctor, metrics, and the manuals' manifests.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic too")]
+
+mod doctor;
+mod files;
+mod manuals;
+mod metallb;
+mod monitoring;
+mod servicelb;
+mod support;
+
+use moorlb_lab::{KubeProxy, Lab, cases};
+
+const MOORLB: &str = env!("CARGO_BIN_EXE_moorlb");
+
+#[test]
+fn a_cluster_as_servicelb_leaves_it_keeps_its_addresses() {
+    let lab = Lab::builder(MOORLB).nodes(2).kube_proxy(KubeProxy::None).start();
+    servicelb::migration(&lab);
+    lab.run_cases(cases![
+        servicelb::kube_vips_addresses_come_back_after_moorlb_was_installed_first,
+        doctor::a_sound_cluster_has_no_findings,
+        doctor::faults_of_a_host_are_found_through_its_agent,
+        doctor::rivals_and_a_pool_on_no_link_are_found,
+        metallb::crds_that_come_and_go_are_followed,
+    ]);
+}
+
+#[test]
+fn a_cluster_as_metallb_leaves_it_keeps_its_addresses() {
+    metallb::migration(&Lab::builder(MOORLB).nodes(2).kube_proxy(KubeProxy::None).start());
+}
+
+#[test]
+fn a_running_cluster_can_be_watched() {
+    let lab = Lab::builder(MOORLB).nodes(2).kube_proxy(KubeProxy::None).start();
+    lab.start_moorlb_with(&["--metrics-address=:7473"], &["--metrics-address=:7474"]);
+    lab.run_cases(cases![
+        manuals::every_manifest_is_accepted,
+        monitoring::the_figures_follow_the_cluster_and_cover_dashboard_and_alerts,
+        monitoring::a_taken_port_stops_no_forwarding,
+        monitoring::an_api_outage_fails_no_probe,
+    ]);
+}
