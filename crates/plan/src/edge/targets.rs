@@ -13,6 +13,14 @@ use crate::eligibility::ineligible;
 use crate::endpoints::usable;
 use crate::model::{Node, Service, ServicePort};
 
+/// One Service port, in one family.
+struct Demand<'a> {
+    family: Family,
+    service: &'a Service,
+    port: &'a ServicePort,
+    weights: Weights<'a>,
+}
+
 /// Under policy Local, how many usable endpoints each node has. Under Cluster every node will do.
 struct Weights<'a>(Option<BTreeMap<&'a str, u32>>);
 
@@ -38,7 +46,8 @@ impl Context<'_, '_> {
             for node in endpoints.iter().filter_map(|target| target.endpoint.node.as_deref()) {
                 *counts.entry(node).or_default() += 1;
             }
-            match self.targets_in(family, service, port, via, &Weights(service.local_policy.then_some(counts))) {
+            let weights = Weights(service.local_policy.then_some(counts));
+match self.targets_for(&Demand { family, service, port, weights }, via) {
                 Ok(targets) => return Ok(targets),
                 Err(cause) => problem = problem.or(Some(cause)),
             }
@@ -49,32 +58,19 @@ impl Context<'_, '_> {
         }))
     }
 
-    fn targets_in(
-        &self,
-        family: Family,
-        service: &Service,
-        port: &ServicePort,
-        via: Via,
-        weights: &Weights<'_>,
-    ) -> Result<Vec<Target>, Problem> {
-        let published = || self.published(family, service, port, weights);
-        let node_ports = || self.node_ports(family, service, port, weights);
+    fn targets_for(&self, demand: &Demand<'_>, via: Via) -> Result<Vec<Target>, Problem> {
+        let published = || self.published(demand);
+        let node_ports = || self.node_ports(demand);
         match via {
             Via::Addresses => published(),
             Via::NodePorts => node_ports(),
             // A published address would hold the edge's own address against the source ranges. NodePorts have none.
-            Via::Auto if service.request.allowed.is_some() => node_ports().or_else(|cause| published().or(Err(cause))),
+            Via::Auto if demand.service.request.allowed.is_some() => node_ports().or_else(|cause| published().or(Err(cause))),
             Via::Auto => published().or_else(|_| node_ports()),
         }
     }
 
-    fn published(
-        &self,
-        family: Family,
-        service: &Service,
-        port: &ServicePort,
-        weights: &Weights<'_>,
-    ) -> Result<Vec<Target>, Problem> {
+    fn published(&self, &Demand { family, service, port, ref weights }: &Demand<'_>) -> Result<Vec<Target>, Problem> {
         let ingress = &service.status.ingress;
         // A port in error at those addresses is answered by someone else.
         let works = !ingress.ports.contains(&(port.port, false));
@@ -90,13 +86,7 @@ impl Context<'_, '_> {
         })
     }
 
-    fn node_ports(
-        &self,
-        family: Family,
-        service: &Service,
-        port: &ServicePort,
-        weights: &Weights<'_>,
-    ) -> Result<Vec<Target>, Problem> {
+    fn node_ports(&self, &Demand { family, service, port, ref weights }: &Demand<'_>) -> Result<Vec<Target>, Problem> {
         let Some(node_port) = port.node_port else {
             let message = format!("{} has no NodePort. Set spec.allocateLoadBalancerNodePorts to true.", port.port);
             return Err((Reason::InvalidRequest, message));
