@@ -72,7 +72,7 @@ pub struct L2Link {
 #[serde(rename_all = "camelCase")]
 pub struct Holding {
     pub address: IpAddr,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub link: String,
     /// The nodes that take over, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -85,7 +85,7 @@ pub struct Holding {
     pub since: Option<Time>,
     /// Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
     /// HandedOver. Later releases may add reasons.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
     /// The node that held it before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -110,9 +110,24 @@ pub struct Conflict {
     pub mac: String,
 }
 
+/// With the rest in brief, a node can report about 20,000 addresses before the API server refuses the object.
+const DETAILED_HOLDINGS: usize = 2000;
+
 impl Holding {
+    /// Leaves only the address and term of all but the latest holdings, so that a report stays small enough.
+    pub fn abridge(holdings: &mut [Self]) {
+        let mut latest_first: Vec<_> = holdings.iter_mut().collect();
+        latest_first.sort_by(|one, other| other.since.cmp(&one.since));
+        for holding in latest_first.into_iter().skip(DETAILED_HOLDINGS) {
+            (holding.link, holding.standbys, holding.since, holding.reason, holding.previous) = Default::default();
+        }
+    }
+
     /// Why the address came to its holder, as a clause.
     pub fn why(&self) -> String {
+        if self.reason.is_empty() {
+            return "(not reported)".to_owned();
+        }
         let Some(previous) = &self.previous else { return "no node held it".to_owned() };
         let predicates = [
             (MoveReason::Unheld, "no longer held it"),
@@ -130,5 +145,26 @@ impl Holding {
 impl fmt::Display for MoveReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn five_thousand_dual_stack_services_on_one_node_fit_in_a_report() {
+        let holding = |number: u16| {
+            let since = if number == 9999 { "2030-01-02T00:00:00Z" } else { "2030-01-01T00:00:00Z" };
+            let node = "worker-10.rack-3.example.org";
+            serde_json::from_value(serde_json::json!({
+                "address": format!("2001:db8:1234:5678::{number:x}"), "link": "enp129s0f0", "standbys": [node, node],
+                "term": 12, "since": since, "reason": "HolderLost", "previous": node,
+            }))
+        };
+        let mut holdings: Vec<Holding> = (0..10_000).map(holding).collect::<Result<_, _>>().unwrap();
+        Holding::abridge(&mut holdings);
+        assert!(serde_json::to_vec(&holdings).unwrap().len() < 1 << 20);
+        assert_eq!((holdings[9998].reason.as_str(), holdings[9999].reason.as_str()), ("", "HolderLost"));
     }
 }

@@ -103,6 +103,18 @@ pub(crate) fn an_address_that_another_host_answers_for_is_not_taken(lab: &Lab) {
     configure("del", 83);
     assert_eq!(pinned.wait_for_addresses(2), pair(83));
     served(lab.client(), &pair(83));
+
+    // A host that takes an address in use gives itself away with its first question.
+    configure("add", 83);
+    for address in pair(83) {
+        let router = lab.router_addresses().like(address);
+        eventually("the Service warns of it", || {
+            printer.ip("neighbour flush dev eth0");
+            printer.dial((router, PORT)).source((address, 0)).timeout(Duration::from_millis(200)).fetch_udp().ok();
+            pinned.condition().message.contains(&format!("{address} (MAC {mac})"))
+        });
+    }
+    assert_eq!((pinned.addresses(), pinned.condition().reason), (pair(83), "Serving".to_owned()));
 }
 
 pub(crate) fn one_key_and_disjoint_ports_share(lab: &Lab) {

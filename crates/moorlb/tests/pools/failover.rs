@@ -208,6 +208,18 @@ pub(crate) fn forged_replayed_and_damaged_frames_change_nothing(lab: &Lab) {
     assert!(lab.nodes().iter().all(|node| lab.agent(node).is_running()));
 }
 
+pub(crate) fn a_new_key_moves_nothing_and_is_used(lab: &Lab) {
+    lab.pod("web-1", "web", lab.node(2)).port(TARGET).start();
+    let (_service, addresses) = web_held_by(lab, 118, lab.node(0));
+    let (before, secret) = (tenure(lab, &addresses), "a key that is long enough");
+    lab.api().patch("Secret", "moorlb-system/moorlb-key", json!({"stringData": {"key": secret}}));
+    wire::tap(lab.client(), ETHER_TYPE, |socket, _| {
+        let is_signed = |frame: &Vec<u8>| Frame::decode(frame, &Key::new(secret.as_bytes())).is_some();
+        eventually("a beacon is signed with the new key", || wire::drain(socket).iter().any(is_signed));
+    });
+    consistently(LONG_ENOUGH_TO_MOVE, "nothing moves", || equal(tenure(lab, &addresses), before.clone()));
+}
+
 pub(crate) fn with_the_api_away_restarts_and_failover_still_work(lab: &Lab) {
     let holder = lab.node(0);
     lab.pod("web-1", "web", lab.node(2)).port(TARGET).start();

@@ -113,7 +113,9 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
     every_pod_answers();
     for address in &addresses {
         assert_eq!(wire::answers(lab.client(), *address), BTreeSet::new(), "{address} on the main link");
-        assert_eq!(wire::answers(&neighbour, *address), BTreeSet::from([cables[0].mac_text()]));
+        eventually("eth1 answers", || {
+            equal(wire::answers(&neighbour, *address), BTreeSet::from([cables[0].mac_text()]))
+        });
         eventually("node3 is no standby", || equal(lab.holdings(*address)[0].1["standbys"].clone(), json!(["node2"])));
     }
     let explanation = lab.moorlb(&["explain", "web"]).stdout;

@@ -44,6 +44,7 @@ fn failing_over() {
         failover::stalled_and_restarted_agents_move_nothing,
         failover::under_local_the_pod_sees_the_client_wherever_it_moves,
         failover::forged_replayed_and_damaged_frames_change_nothing,
+        failover::a_new_key_moves_nothing_and_is_used,
         failover::with_the_api_away_restarts_and_failover_still_work,
     ]);
 }

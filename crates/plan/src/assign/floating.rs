@@ -49,6 +49,7 @@ pub(super) fn decide<'a>(
     let warning = warning(context, service, &assignment);
     let mut decision = Decision::new(assignment, ingress, reason, message);
     decision.note(&warning.unwrap_or_default());
+    decision.note(&squatters(context, &decision.assignment));
     decision
 }
 
@@ -63,12 +64,23 @@ fn published(context: &Context<'_>, service: &Service, assignment: &Assignment, 
 }
 
 fn conflict(context: &Context<'_>, assignment: &Assignment) -> Option<Refusal> {
+    let mut unheld = assignment.addresses.iter().filter(|address| context.lan.holder(**address).is_none());
     let (address, mac) =
-        assignment.probing.iter().find_map(|address| Some((address, context.lan.conflict(*address)?)))?;
+        unheld.find_map(|address| Some((address, context.lan.conflict(*address).filter(|_| assignment.l2)?)))?;
     let message = format!(
         "The host with MAC {mac} answers for {address}, so it is held back. Take it off that host, or ask for another."
     );
     Some((Reason::AddressConflict, message))
+}
+
+/// Hosts that have begun to answer for addresses that are in use.
+fn squatters(context: &Context<'_>, assignment: &Assignment) -> String {
+    let held = assignment.addresses.iter().filter(|address| context.lan.holder(**address).is_some());
+    let hosts = held.filter_map(|address| Some(format!("{address} (MAC {})", context.lan.conflict(*address)?)));
+    match text::join(hosts) {
+        none if none.is_empty() => none,
+        hosts => format!("Warning: another host also answers for {hosts}, so clients may reach it instead."),
+    }
 }
 
 fn port_conflict(ledger: &Ledger<'_>, service: &Service, assignment: &Assignment) -> Option<Refusal> {

@@ -163,7 +163,8 @@ impl Worker {
         former.keys().for_each(|address| tracing::info!(%address, "no longer holding"));
 
         let is_up = |holding: &&Holding| links.named(&holding.link).is_some_and(|link| link.up);
-        let holdings = self.saved.holdings.values().filter(is_up).cloned().collect();
+        let mut holdings: Vec<_> = self.saved.holdings.values().filter(is_up).cloned().collect();
+        Holding::abridge(&mut holdings);
         let conflicts = self.saved.elections.values().flat_map(|memory| &memory.conflicts);
         let conflicts = conflicts.map(|(address, mac)| Conflict { address: *address, mac: mac.to_string() }).collect();
         let (silent, problem) = (self.watchman.silent(), self.problem.clone());
