@@ -19,6 +19,9 @@ use crate::cluster::{ApiError, Cluster, request};
 pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(25);
 const RENEW: Duration = Duration::from_secs(8);
 const RETRY: Duration = Duration::from_secs(1);
+/// Every agent reads each report whole, so a long one is written less often.
+const REST_PER_HOLDING: Duration = Duration::from_millis(2);
+const LONGEST_REST: Duration = Duration::from_secs(3);
 
 pub(super) struct Reporter(watch::Sender<Option<Offer>>);
 
@@ -56,12 +59,15 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
     let (mut written, mut renewed, mut failing) = (None::<Offer>, None::<Instant>, false);
     while offers.changed().await.is_ok() {
         let Some(offer) = offers.borrow_and_update().clone() else { continue };
+        let mut rest = Duration::ZERO;
         // The report goes first: the controller trusts it once the Lease exists.
         let outcome = async {
             // A watch that lags can show an old report that happens to be the wanted one, so a change always counts.
             let changed = written.as_ref().is_some_and(|last| last.status != offer.status);
             if changed || (offer.differs_from.is_some() && written.as_ref() != Some(&offer)) {
                 write_report(&cluster, &offer).await?;
+                let holdings = offer.status.l2.as_ref().map_or(0, |l2| l2.holdings.len());
+                rest = (REST_PER_HOLDING * holdings as u32).min(LONGEST_REST);
             }
             if renewed.is_none_or(|renewed| renewed.elapsed() >= RENEW) {
                 renew_lease(&cluster, &offer.owner).await?;
@@ -70,7 +76,10 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
             Ok::<_, ApiError>(())
         };
         match outcome.await {
-            Ok(()) => (written, failing) = (Some(offer), false),
+            Ok(()) => {
+                (written, failing) = (Some(offer), false);
+                tokio::time::sleep(rest).await;
+            }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
                     tracing::warn!(%error, "cannot report; trying again");

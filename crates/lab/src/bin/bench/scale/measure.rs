@@ -106,9 +106,9 @@ pub(super) fn idle(cluster: &Cluster, options: &Options) -> Idle {
         before == writes()
     });
     let agent = lab.agent(lab.node(0));
-    let (writes_before, cpu_before) = (writes(), agent.cpu_time());
+    let (writes_before, cpu_before) = (writes(), cpu_time(&agent));
     sleep(period);
-    let agent_percent = (agent.cpu_time() - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
+    let agent_percent = (cpu_time(&agent) - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
     Idle { agent_percent, writes: (writes() - writes_before) as f64 }
 }
 
@@ -175,6 +175,13 @@ fn until(what: &str, mut done: impl FnMut() -> bool) {
         assert!(start.elapsed() < Duration::from_secs(120), "not within two minutes: {what}");
         sleep(Duration::from_millis(2));
     }
+}
+
+/// Unlike [`Daemon::cpu_time`] it counts threads that have ended, and the `nft` processes.
+fn cpu_time(daemon: &Daemon) -> Duration {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", daemon.pid())).unwrap_or_default();
+    let times = stat.rsplit(')').take(1).flat_map(str::split_whitespace).skip(11).take(4);
+    Duration::from_millis(10 * times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>())
 }
 
 fn mib(daemon: &Daemon) -> f64 {
