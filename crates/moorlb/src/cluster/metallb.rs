@@ -101,12 +101,18 @@ fn trim(kind: Kind, mut object: DynamicObject) -> Object {
 
 /// Offers the translation whenever it changes. While the API server is away, the last one stands.
 pub(super) async fn follow(cluster: Cluster, feed: Feed) {
-    let mut warned = false;
+    let (mut warned, mut was_there) = (false, false);
     loop {
         let outcome = match Installation::find(&cluster).await {
-            Ok(Some(installation)) => follow_installation(&cluster, &installation, &feed).await,
+            Ok(Some(installation)) => {
+                was_there = true;
+                follow_installation(&cluster, &installation, &feed).await
+            }
             Ok(None) => {
-                feed.lend(Borrowed::default()).await;
+                // An API server that is starting may not list its CRDs yet, so one look takes no peering down.
+                if !std::mem::take(&mut was_there) {
+                    feed.lend(Borrowed::default()).await;
+                }
                 sleep(LOOK_EVERY).await;
                 Ok(())
             }

@@ -7,7 +7,6 @@ mod page;
 mod server;
 
 pub(crate) use page::Samples;
-#[allow(unused_imports)]
 pub(crate) use server::scrape;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
