@@ -229,7 +229,6 @@ spec:
                             The routers that replies go back through, if the link is not the nodes' default one. Needed only where the
                             nodes have no default route through that link at all, not even one with a worse metric.
                           items:
-                            format: ip
                             type: string
                           maxItems: 16
                           type: array
@@ -306,7 +305,6 @@ spec:
                                     type: object
                                 type: object
                               weight:
-                                format: uint8
                                 maximum: 100.0
                                 minimum: 1.0
                                 type: integer
@@ -1060,6 +1058,31 @@ spec:
                   - remedy
                   type: object
                 type: array
+              host:
+                nullable: true
+                properties:
+                  ipvs:
+                    default: false
+                    description: Whether kube-proxy's IPVS mode is in use.
+                    type: boolean
+                  kernel:
+                    default: ""
+                    description: As `uname -r` prints it.
+                    type: string
+                  nft:
+                    default: ""
+                    description: The version of the agent's nft program.
+                    type: string
+                  strictARP:
+                    default: false
+                    description: Whether the host answers ARP only for the addresses of the link that is asked.
+                    type: boolean
+                  wireless:
+                    description: The names of its Wi-Fi links.
+                    items:
+                      type: string
+                    type: array
+                type: object
               l2:
                 nullable: true
                 properties:
@@ -1068,7 +1091,6 @@ spec:
                     items:
                       properties:
                         address:
-                          format: ip
                           type: string
                         mac:
                           type: string
@@ -1082,7 +1104,6 @@ spec:
                     items:
                       properties:
                         address:
-                          format: ip
                           type: string
                         link:
                           default: ""
@@ -1154,10 +1175,8 @@ spec:
                   properties:
                     address:
                       description: "0.0.0.0 or :: for every address of that family."
-                      format: ip
                       type: string
                     port:
-                      format: uint16
                       maximum: 65535.0
                       minimum: 0.0
                       type: integer
