@@ -8,6 +8,7 @@ mod l2;
 mod metrics;
 mod reporter;
 pub(crate) mod state_dir;
+mod steer;
 
 pub(crate) use reporter::LEASE_DURATION;
 
@@ -22,7 +23,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_net::Delivery;
-use moorlb_plan::delivery::{self, Viewpoint};
+use moorlb_plan::delivery::Viewpoint;
 use moorlb_plan::{model, text};
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -38,6 +39,7 @@ use l2::L2;
 use metrics::Figures;
 use reporter::Reporter;
 use state_dir::StateDir;
+use steer::Steerer;
 
 /// How often the host's listeners are read and the rules are checked.
 const TICK: Duration = Duration::from_millis(500);
@@ -68,6 +70,7 @@ pub(crate) struct Agent {
     informed: bool,
     host: Host,
     forwarder: Forwarder,
+    steerer: Steerer,
     l2: L2,
     bgp: Bgp,
     reporter: Reporter,
@@ -85,6 +88,10 @@ impl Agent {
         let state_dir = StateDir::lock(&options.state)?;
         let cache = Cache::new(state_dir.path(), &options.node_name);
         let cached = cache.load(lapse);
+        let mut steerer = Steerer::open(lapse, moorlb_kernel::links::watch().await?);
+        if let Some(snapshot) = &cached {
+            steerer.resume(snapshot, &options.node_name);
+        }
         let informed = cached.is_some();
         let watches = Watches::new(&cluster, cached.unwrap_or_default())
             .with::<Service>()
@@ -102,6 +109,7 @@ impl Agent {
             informed,
             host: Host::new(),
             forwarder,
+            steerer,
             l2: L2::start(&cluster, state_dir.path()).await?,
             bgp: Bgp::new(&cluster),
             reporter,
@@ -113,6 +121,7 @@ impl Agent {
         if informed {
             let cached = agent.plan();
             agent.forwarder.adopt(cached);
+            agent.steerer.adopt();
         }
         Ok(agent)
     }
@@ -134,6 +143,7 @@ impl Agent {
                 _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
                 replan = self.l2.changed() => replan?,
                 () = self.bgp.changed() => false,
+                () = self.steerer.changed() => true,
                 () = shutdown.requested() => break,
             };
             if self.watches.is_synced() && !was_synced {
@@ -146,7 +156,7 @@ impl Agent {
             if stale {
                 delivery = self.plan();
             }
-            self.forwarder.apply(&delivery)?;
+            self.steerer.apply(|| self.forwarder.apply(&delivery))?;
             self.l2.announce();
             self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
             self.figures.applied(stale.then(|| started.elapsed()));
@@ -169,9 +179,13 @@ impl Agent {
                 "the cluster has no Node named {name:?}: set --node-name to a name from `kubectl get nodes` ({known})"
             );
         }
+        if !self.informed {
+            self.steerer.resume(self.watches.snapshot(), name);
+        }
         self.informed = true;
         self.host.inspect(nodes.get(name));
         self.forwarder.distrust_adopted();
+        self.steerer.distrust_adopted();
         tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), "following the cluster");
         Ok(())
     }
@@ -184,7 +198,7 @@ impl Agent {
         let node = snapshot.nodes.get(name).unwrap_or(&deleted);
         self.l2.plan(snapshot, node);
         let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: self.l2.silent() };
-        let mut delivery = delivery::plan(snapshot, viewpoint);
+        let mut delivery = self.steerer.plan(snapshot, viewpoint);
         delivery.pod_networks.extend(&self.options.pod_networks);
         delivery.aggregates = self.bgp.aggregates();
         Arc::new(delivery)
@@ -198,9 +212,10 @@ impl Agent {
             problem: self.forwarder.problem(),
             l2: Some(self.l2.report()),
             bgp: self.bgp.report(),
+            steer: Some(self.steerer.report(snapshot)),
             ..self.host.report(snapshot)
         };
-        self.figures.publish(&status, delivery.routes.len(), Vec::new);
+        self.figures.publish(&status, delivery.routes.len(), || self.steerer.traffic(snapshot));
         if self.watches.is_synced() {
             self.reporter.offer(node, status, snapshot.reports.get(&node.name));
         }

@@ -53,7 +53,16 @@ kind!(AddressPool => pools: String, Pool, |pool| pool.name_any(), Some(pool.into
 
 kind!(BgpPeer => peers: String, Peer, |peer| peer.name_any(), Some(peer.into()));
 
-kind!(NodeReport => reports: String, NodeReportStatus, |report| report.name_any(), report.status);
+kind!(NodeReport => reports: String, NodeReportStatus, |report| report.name_any(), report.status,
+/// Counters change no decision.
+fn matters(old: Option<&NodeReportStatus>, new: Option<&NodeReportStatus>) -> bool {
+    let uncounted = |report: &NodeReportStatus| {
+        let mut report = report.clone();
+        report.steer.iter_mut().for_each(|steer| steer.traffic.clear());
+        report
+    };
+    old.map(uncounted) != new.map(uncounted)
+});
 
 impl Kind for Lease {
     type Key = String;

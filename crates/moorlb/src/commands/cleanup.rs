@@ -24,6 +24,7 @@ pub(crate) fn clean(state: &state_dir::Options) -> Result<()> {
     host::require_capabilities()?;
     // A running agent would put everything back.
     let state_dir = StateDir::lock(state)?;
+    moorlb_kernel::steer::remove()?;
     deliver::remove()?;
     return_path::remove()?;
     state_dir.remove(STATE_FILES)

@@ -6,6 +6,7 @@
 mod allocate;
 mod backends;
 mod floating;
+mod forwarding;
 mod ledger;
 mod nodes;
 mod routes;
@@ -25,6 +26,7 @@ use crate::endpoints::Endpoints;
 use crate::l2::Lan;
 use crate::model::{Assignment, Forwarding, Ingress, IpMode, Key, Service, Snapshot};
 use crate::pools::Pools;
+use crate::steer::Fabric;
 use crate::text;
 use ledger::Ledger;
 
@@ -71,6 +73,7 @@ struct Context<'a> {
     pools: Pools<'a>,
     endpoints: Endpoints<'a>,
     lan: Lan<'a>,
+    fabric: Fabric<'a>,
     hosts: nodes::Hosts<'a>,
 }
 
@@ -81,6 +84,7 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
         pools: Pools::check(snapshot),
         endpoints: Endpoints::of(snapshot),
         lan: Lan::of(snapshot),
+        fabric: Fabric::of(snapshot),
         hosts: nodes::Hosts::of(snapshot),
     };
     let mut services: Vec<_> = snapshot.services.values().filter(|service| service.wants_load_balancer).collect();
@@ -115,6 +119,7 @@ impl<'a> Context<'a> {
         }
         ledger.enter(self, service, &decision.assignment);
         backends::review(self, service, &mut decision);
+        forwarding::review(self, service, &mut decision);
         if decision.assignment.delegated {
             decision
                 .note(&self.delegation(service).unwrap_or("Its pool only allocates, so kube-proxy forwards.".into()));

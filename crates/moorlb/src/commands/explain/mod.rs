@@ -1,6 +1,7 @@
 //! `moorlb explain`: one Service, through the same plans that the controller and the agents act on.
 
 mod facts;
+mod forwarding;
 mod paths;
 mod probe;
 mod problems;
@@ -62,6 +63,8 @@ struct Explanation {
     cannot_hold: Vec<Barred>,
     bgp: Vec<routes::Announcement>,
     paths: Vec<paths::Path>,
+    forwarding: Option<forwarding::Forwarding>,
+    traffic: Option<forwarding::Traffic>,
     node_ports: Option<String>,
     problems: Vec<problems::Problem>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -93,6 +96,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         holders: holders::of(&lan, &facts.service),
         cannot_hold: holders::barred(&facts.snapshot, &lan, &facts.service),
         paths: paths::find(&facts, options.node.as_deref()),
+        forwarding: forwarding::find(&facts, options.node.as_deref()),
+        traffic: forwarding::traffic(&facts),
         node_ports: summary::node_ports(&facts.service),
         problems: problems::find(&facts, options.client),
         probe: if options.probe { Some(probe::run(&facts).await) } else { None },

@@ -1,13 +1,12 @@
 //! Where a packet from outside goes, for each node that it can enter at.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use moorlb_net::{Family, Port};
-use moorlb_plan::delivery::{self, Viewpoint};
-use moorlb_plan::endpoints::{Endpoints, Target};
+use moorlb_net::{Family, Frontend, Port, Way};
+use moorlb_plan::endpoints::{Endpoints, Target, usable};
 use moorlb_plan::l2::Lan;
-use moorlb_plan::model::{Node, ServicePort};
+use moorlb_plan::model::{Node, Service};
+use moorlb_plan::steer::Fabric;
 use serde::Serialize;
 
 use super::facts::Facts;
@@ -44,7 +43,7 @@ pub(super) enum Source {
 pub(super) fn find(facts: &Facts, only: Option<&str>) -> Vec<Path> {
     let (service, endpoints) = (&facts.service, Endpoints::of(&facts.snapshot));
     let Some(assignment) = service.assignment() else { return Vec::new() };
-    let lan = Lan::of(&facts.snapshot);
+    let (lan, fabric) = (Lan::of(&facts.snapshot), Fabric::of(&facts.snapshot));
     let mut paths = Vec::new();
     for port in &service.ports {
         let targets = endpoints.targets(service, port);
@@ -61,35 +60,35 @@ pub(super) fn find(facts: &Facts, only: Option<&str>) -> Vec<Path> {
                         && assignment.nodes().any(|(name, ports)| name == node.name && ports.contains(&port.port))
                 }
             };
-            paths.extend(
-                facts.snapshot.nodes.values().filter(enters).map(|node| path(facts, node, port, *family, &targets)),
-            );
+            for node in facts.snapshot.nodes.values().filter(enters) {
+                let Some(address) = floating.or(node.published(*family)) else { continue };
+                let endpoints = match assignment.delegated {
+                    true => by_service_proxy(service, node, *family, &targets),
+                    false => {
+                        let ways = fabric.ways(&node.name, service, Frontend { address, port: port.port }, &targets);
+                        ways.iter().map(|(target, way)| reach(node, target, *way != Way::Relay)).collect()
+                    }
+                };
+                paths.push(Path { entry_node: node.name.clone(), port: port.port, family: *family, endpoints });
+            }
         }
     }
     paths
 }
 
-fn path(facts: &Facts, node: &Node, port: &ServicePort, family: Family, targets: &[Target<'_>]) -> Path {
-    let viewpoint = Viewpoint { node, listeners: &[], silent: &BTreeSet::new() };
-    // kube-proxy chooses among the same endpoints, so a delegated Service is planned as if it were not.
-    let mut service = facts.service.clone();
-    let delegated = service.status.assignment.as_mut().is_some_and(|record| std::mem::take(&mut record.delegated));
-    let route = delivery::route(&service, targets, family, viewpoint);
-    let reach = |target: &Target<'_>| {
-        let backend = route.outside.iter().find(|backend| backend.address == target.address)?;
-        let keeps_client = if delegated { service.local_policy } else { backend.local };
-        Some(Reach {
-            address: target.address,
-            pod: target.endpoint.pod.as_deref().map(str::to_owned),
-            node: target.endpoint.node.as_deref().map(str::to_owned),
-            hops: (!backend.local).into(),
-            source: if keeps_client { Source::Client } else { Source::EntryNode },
-        })
-    };
-    Path {
-        entry_node: node.name.clone(),
-        port: port.port,
-        family,
-        endpoints: targets.iter().filter_map(reach).collect(),
+/// kube-proxy masquerades all outside traffic, except under policy Local.
+fn by_service_proxy(service: &Service, node: &Node, family: Family, targets: &[Target<'_>]) -> Vec<Reach> {
+    let mut targets = targets.to_vec();
+    targets.retain(|target| target.family() == family && (!service.local_policy || target.is_on(&node.name)));
+    usable(&targets, |target| target.endpoint).iter().map(|target| reach(node, target, service.local_policy)).collect()
+}
+
+fn reach(entry: &Node, target: &Target<'_>, keeps_client: bool) -> Reach {
+    Reach {
+        address: target.address,
+        pod: target.endpoint.pod.as_deref().map(str::to_owned),
+        node: target.endpoint.node.as_deref().map(str::to_owned),
+        hops: (!target.is_on(&entry.name)).into(),
+        source: if keeps_client { Source::Client } else { Source::EntryNode },
     }
 }

@@ -6,6 +6,7 @@ use moorlb_plan::assign::NodeVerdict;
 use moorlb_plan::text;
 
 use super::Explanation;
+use super::forwarding::{Forwarding, Traffic};
 use super::paths::{Path, Reach, Source};
 use super::probe::{Attempt, Probe};
 use crate::commands::holders;
@@ -33,6 +34,11 @@ pub(super) fn as_text(explanation: &Explanation) -> String {
     section("Nodes", nodes(&explanation.nodes));
     section("BGP", super::routes::as_text(&explanation.bgp));
     section("Where a packet from outside goes", paths(&explanation.paths));
+    section(
+        "Where direct return does not work",
+        explanation.forwarding.as_ref().map(Forwarding::as_text).unwrap_or_default(),
+    );
+    section("Sent by outside clients", explanation.traffic.as_ref().map(Traffic::as_text).unwrap_or_default());
     section("NodePort", prose(&explanation.node_ports));
     section("Probe from this machine", explanation.probe.as_ref().map(probe).unwrap_or_default());
     out

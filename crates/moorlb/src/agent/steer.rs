@@ -1,0 +1,214 @@
+//! Runs the steer stage: keeps the program as planned, probes the other nodes, and reports on both.
+//!
+//! Whatever goes wrong here costs only direct return. The program is taken off, and the deliver stage forwards alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use moorlb_api::steer::{ServiceTraffic, SteerReport, Unsteered, Uplink};
+use moorlb_kernel::steer::{self as kernel, Error, Shortfall, Steer};
+use moorlb_net::{Delivery, Links, Steering};
+use moorlb_plan::Snapshot;
+use moorlb_plan::delivery::Viewpoint;
+use moorlb_plan::model::Service;
+use moorlb_plan::steer::{self, Prober};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep_until};
+
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// With more than ten nodes, each reports its counters less often: the cluster makes two such writes a second at most.
+const COUNT_EVERY_PER_NODE: Duration = Duration::from_millis(500);
+/// How many Services the report has counters for.
+const MOST_SERVICES: usize = 256;
+
+pub(super) struct Steerer {
+    stage: Result<Steer, Fault>,
+    lapse: Duration,
+    links: watch::Receiver<Links>,
+    prober: Prober,
+    steering: Steering,
+    progress: Progress,
+    /// By counter.
+    shortfalls: BTreeMap<u64, Shortfall>,
+    uplinks: Vec<Uplink>,
+    traffic: Vec<ServiceTraffic>,
+    probed: Instant,
+    checked: Instant,
+    counted: Option<Instant>,
+}
+
+struct Fault {
+    cause: String,
+    since: Instant,
+    /// The plan does not know yet.
+    news: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    /// The plan rests on the cache, which may be older than what an earlier agent left in the kernel.
+    Adopted,
+    Pending,
+    Applied,
+}
+
+impl Steerer {
+    pub(super) fn open(lapse: Duration, links: watch::Receiver<Links>) -> Self {
+        let now = Instant::now();
+        let (prober, steering, shortfalls, uplinks, traffic) = Default::default();
+        let stage = Steer::open(lapse).map_err(|error| Fault::new(&error, None));
+        let (progress, probed, checked, counted) = (Progress::Pending, now, now, None);
+        Self { stage, lapse, links, prober, steering, progress, shortfalls, uplinks, traffic, probed, checked, counted }
+    }
+
+    /// Takes up an earlier agent's verdicts on the other nodes.
+    pub(super) fn resume(&mut self, snapshot: &Snapshot, node: &str) {
+        if let Some(report) = snapshot.reports.get(node).and_then(|report| report.steer.as_ref()) {
+            self.prober = Prober::resume(&report.links);
+        }
+    }
+
+    /// Leaves an earlier agent's maps as they are until the plan changes or [`Self::distrust_adopted`] is called.
+    pub(super) fn adopt(&mut self) {
+        if self.stage.as_ref().is_ok_and(Steer::is_inherited) {
+            self.progress = Progress::Adopted;
+        }
+    }
+
+    pub(super) fn distrust_adopted(&mut self) {
+        self.progress = Progress::Pending;
+    }
+
+    /// Plans both stages, and returns the deliver stage's part.
+    pub(super) fn plan(&mut self, snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Delivery {
+        let links = self.links.borrow_and_update().clone();
+        let links = if self.stage.is_ok() { links } else { Links::default() };
+        let plan = steer::plan(snapshot, viewpoint, &links, &self.prober);
+        self.prober.follow(&plan.pairs);
+        self.uplinks = plan.links;
+        if plan.steering != self.steering {
+            (self.steering, self.progress) = (plan.steering, Progress::Pending);
+        }
+        plan.delivery
+    }
+
+    /// Applies the plan around `deliver`, which applies the deliver stage's part. Call it every second or so.
+    pub(super) fn apply<T>(&mut self, deliver: impl FnOnce() -> T) -> T {
+        if self.progress == Progress::Pending {
+            self.attempt(Steer::introduce);
+        }
+        let delivered = deliver();
+        if self.checked.elapsed() > CHECK_EVERY {
+            self.checked = Instant::now();
+            self.attempt(|stage, _| stage.repair());
+        }
+        if self.progress == Progress::Pending {
+            self.progress = Progress::Applied;
+            let shortfalls = self.attempt(Steer::apply).unwrap_or_default();
+            let counter = |(frontend, shortfall)| Some((self.steering.frontends.get(&frontend)?.counter, shortfall));
+            self.shortfalls = shortfalls.into_iter().filter_map(counter).collect();
+        }
+        self.attempt(|stage, _| stage.renew());
+        delivered
+    }
+
+    /// Probes until there is cause for a new plan. Cancelling it loses nothing.
+    pub(super) async fn changed(&mut self) {
+        loop {
+            let due = match &mut self.stage {
+                Ok(_) => self.probed + self.prober.pause(),
+                Err(fault) if fault.news => return fault.news = false,
+                Err(fault) => fault.since + RETRY_AFTER,
+            };
+            tokio::select! {
+                Ok(()) = self.links.changed() => return,
+                () = sleep_until(due) => {}
+            }
+            if self.probe_or_recover() {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn report(&mut self, snapshot: &Snapshot) -> SteerReport {
+        if let Err(fault) = &self.stage {
+            return SteerReport { problem: Some(fault.cause.clone()), ..SteerReport::default() };
+        }
+        let period = COUNT_EVERY_PER_NODE * snapshot.nodes.len().max(10) as u32;
+        if self.counted.is_none_or(|counted| counted.elapsed() > period) {
+            self.counted = Some(Instant::now());
+            self.traffic = self.traffic(snapshot);
+            self.traffic.sort_by_key(|traffic| std::cmp::Reverse(traffic.packets));
+            self.traffic.truncate(MOST_SERVICES);
+        }
+        let mut unsteered = BTreeMap::<_, BTreeSet<_>>::new();
+        if !self.shortfalls.is_empty() {
+            for service in snapshot.services.values() {
+                if let Some(shortfall) = self.shortfalls.get(&steer::counter(service)) {
+                    unsteered.entry(*shortfall).or_default().insert(service.key.to_string());
+                }
+            }
+        }
+        let unsteered =
+            unsteered.into_iter().map(|(shortfall, services)| Unsteered { cause: cause(shortfall).into(), services });
+        SteerReport {
+            problem: None,
+            links: self.uplinks.clone(),
+            unsteered: unsteered.collect(),
+            traffic: self.traffic.clone(),
+        }
+    }
+
+    /// The current counters of every Service that has had traffic.
+    pub(super) fn traffic(&self, snapshot: &Snapshot) -> Vec<ServiceTraffic> {
+        let totals = self.stage.as_ref().map(Steer::traffic).unwrap_or_default();
+        let entry = |service: &Service| {
+            let kernel::Traffic { packets, bytes, connections } = *totals.get(&steer::counter(service))?;
+            Some(ServiceTraffic { service: service.key.to_string(), connections, packets, bytes })
+        };
+        snapshot.services.values().filter_map(entry).collect()
+    }
+
+    fn probe_or_recover(&mut self) -> bool {
+        if let Err(fault) = &self.stage {
+            self.stage = block_in_place(|| Steer::open(self.lapse)).map_err(|error| Fault::new(&error, Some(fault)));
+            self.progress = Progress::Pending;
+            return self.stage.is_ok();
+        }
+        let changed = self.attempt(|stage, _| stage.answered()).is_some_and(|answered| self.prober.hear(answered));
+        if let Ok(stage) = &self.stage {
+            self.prober.round().iter().for_each(|probe| stage.send(probe));
+        }
+        self.probed = Instant::now();
+        changed
+    }
+
+    fn attempt<T>(&mut self, step: impl FnOnce(&mut Steer, &Steering) -> Result<T, Error>) -> Option<T> {
+        let result = step(self.stage.as_mut().ok()?, &self.steering);
+        result.map_err(|error| self.stage = Err(Fault::new(&error, None))).ok()
+    }
+}
+
+impl Fault {
+    fn new(error: &Error, earlier: Option<&Self>) -> Self {
+        let cause = error.to_string();
+        if earlier.is_none_or(|earlier| earlier.cause != cause) {
+            tracing::warn!(%error, "no direct return on this node; other nodes' pods are reached by nat");
+            // A program that nobody updates would go on steering to pods that have gone.
+            if let Err(error) = kernel::remove() {
+                tracing::warn!(%error, "an earlier steering program may still be attached");
+            }
+        }
+        Self { cause, since: Instant::now(), news: earlier.is_none() }
+    }
+}
+
+fn cause(shortfall: Shortfall) -> &'static str {
+    match shortfall {
+        Shortfall::Full => "the steering tables are full",
+        Shortfall::TooManyNodes => "its pods are on more than 256 nodes",
+        Shortfall::NoEgressHook => "the link has an ingress qdisc, and UDP on the node's address needs clsact instead",
+    }
+}
