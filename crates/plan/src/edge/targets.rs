@@ -47,7 +47,7 @@ impl Context<'_, '_> {
                 *counts.entry(node).or_default() += 1;
             }
             let weights = Weights(service.local_policy.then_some(counts));
-match self.targets_for(&Demand { family, service, port, weights }, via) {
+            match self.targets_for(&Demand { family, service, port, weights }, via) {
                 Ok(targets) => return Ok(targets),
                 Err(cause) => problem = problem.or(Some(cause)),
             }
@@ -65,7 +65,9 @@ match self.targets_for(&Demand { family, service, port, weights }, via) {
             Via::Addresses => published(),
             Via::NodePorts => node_ports(),
             // A published address would hold the edge's own address against the source ranges. NodePorts have none.
-            Via::Auto if demand.service.request.allowed.is_some() => node_ports().or_else(|cause| published().or(Err(cause))),
+            Via::Auto if demand.service.request.allowed.is_some() => {
+                node_ports().or_else(|cause| published().or(Err(cause)))
+            }
             Via::Auto => published().or_else(|_| node_ports()),
         }
     }
