@@ -1,4 +1,4 @@
-//! Plain network types that MoorLB's crates share.
+//! Plain types and helpers that MoorLB's crates share.
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
@@ -8,6 +8,7 @@ mod floating;
 mod link;
 mod mapping;
 mod port;
+mod saved;
 mod steering;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
@@ -15,6 +16,7 @@ pub use floating::{Candidacies, Candidate, ReturnPath};
 pub use link::{Link, Links, Mac};
 pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target};
 pub use port::{Listener, Port, PortRange, Protocol};
+pub use saved::read_text;
 pub use steering::{Entrance, LOCAL_PRIORITY, NodeId, Peer, Probe, Share, Spread, Steering, Way};
 
 use std::fmt;

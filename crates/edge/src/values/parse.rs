@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, fs, io};
 
-use moorlb_net::{Port, Protocol};
+use moorlb_net::{Port, Protocol, read_text};
 use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
+
+const MOST_MIB: u64 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Values {
@@ -49,8 +51,9 @@ struct Entries<V>(Vec<(Spanned<String>, V)>);
 
 impl Values {
     pub fn read(path: &Path) -> Result<Self, ValuesError> {
-        let bytes = fs::read(path).map_err(|cause| ValuesError::Unreadable { path: path.into(), cause })?;
-        Self::parse(&bytes).map_err(|(line, problem)| ValuesError::Invalid { path: path.into(), line, problem })
+        let text = fs::File::open(path).and_then(|file| read_text(file, MOST_MIB));
+        let text = text.map_err(|cause| ValuesError::Unreadable { path: path.into(), cause })?;
+        Self::parse(&text).map_err(|(line, problem)| ValuesError::Invalid { path: path.into(), line, problem })
     }
 
     pub fn log_warnings(&self, path: &Path) {
@@ -76,8 +79,9 @@ impl Values {
         Err(ValuesError::Invalid { path: path.into(), line: self.text.lines().count() as u64, problem: problem.into() })
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, Problem> {
-        let text = decode(bytes);
+    fn parse(text: &str) -> Result<Self, Problem> {
+        // Text from a web page is indented with no-break spaces.
+        let text = text.replace('\u{a0}', " ");
         let malformed = |error| syntax(&error, &text);
         let no_ports = || (text.lines().count().max(1) as u64, "there is no `ports` section".to_owned());
         let document = serde_saphyr::from_str::<Option<Document>>(&text).map_err(malformed)?.ok_or_else(no_ports)?;
@@ -136,19 +140,6 @@ impl Values {
         }
         Ok(())
     }
-}
-
-/// The text of a file in UTF-8 or marked UTF-16, with any line ending, and with the no-break spaces of a web page.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
 fn host(name: &Spanned<String>) -> Result<String, Problem> {
@@ -214,7 +205,7 @@ settings:
 ";
 
     fn meaning(bytes: &[u8]) -> Values {
-        Values { text: String::new(), ..Values::parse(bytes).unwrap() }
+        Values { text: String::new(), ..Values::parse(&read_text(bytes, 1).unwrap()).unwrap() }
     }
 
     #[test]
@@ -257,7 +248,7 @@ settings:
             (K3D.replace("  - k3d-dev-server-1", "\t- k3d-dev-server-1"), 6, "not tabs"),
         ];
         for (text, line, words) in cases {
-            let problem = Values::parse(text.as_bytes()).unwrap_err();
+            let problem = Values::parse(&text).unwrap_err();
             assert!(problem.0 == line && problem.1.contains(words), "{problem:?} for\n{text}");
         }
     }
@@ -271,15 +262,15 @@ settings:
 
     #[test]
     fn no_truncation_loses_a_backend_or_shrinks_a_limit() {
-        let whole = Values::parse(K3D.as_bytes()).unwrap();
+        let whole = Values::parse(K3D).unwrap();
         for length in 0..K3D.len() {
-            let parsed = Values::parse(&K3D.as_bytes()[..length]).ok();
+            let parsed = Values::parse(&K3D[..length]).ok();
             if let Some(accepted) = parsed.and_then(|cut| cut.unless_cut_short(&whole, Path::new("")).ok()) {
                 assert_eq!(accepted.ports, whole.ports, "cut at {length}");
                 assert!(matches!(accepted.connections_per_thread, None | Some(1030)), "cut at {length}");
             }
         }
-        let edited = Values::parse(K3D.replace("  - k3d-dev-server-1\n", "").as_bytes()).unwrap();
+        let edited = Values::parse(&K3D.replace("  - k3d-dev-server-1\n", "")).unwrap();
         assert!(edited.unless_cut_short(&whole, Path::new("")).is_ok());
     }
 }

@@ -1,7 +1,6 @@
 //! Converting manifests as people save them, without a cluster.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -10,6 +9,7 @@ use k8s_openapi::api::core::v1::{self as core, ConfigMap, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use moorlb_api::metallb::{self, Kind, Note, Object};
+use moorlb_net::read_text;
 use moorlb_plan::Snapshot;
 use moorlb_plan::model::Service;
 use serde::Deserialize;
@@ -18,6 +18,7 @@ use serde_json::Value;
 use super::{Migration, forecast, kubevip, password_in};
 use crate::commands::others::Product;
 
+const MOST_MIB: u64 = 64;
 /// Those that [`unconverted`] has something to say about.
 pub(super) const METALLB_CONFIG_MAPS: [&str; 2] = ["config", "bgpextras"];
 
@@ -61,33 +62,18 @@ fn files_at(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    if path != Path::new("-") {
-        return fs::read(path);
-    }
-    let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes)?;
-    Ok(bytes)
+fn read(path: &Path) -> io::Result<String> {
+    if path == Path::new("-") { read_text(io::stdin(), MOST_MIB) } else { read_text(fs::File::open(path)?, MOST_MIB) }
 }
 
-fn documents(bytes: &[u8]) -> Result<Vec<Value>> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    // Windows PowerShell's > writes UTF-16. A legacy encoding can only have touched comments and descriptions.
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    // Files that were joined have a byte order mark each.
-    let text = text.replace('\u{feff}', "");
-    if let Ok(documents) = serde_json::Deserializer::from_str(&text).into_iter().collect() {
+fn documents(text: &str) -> Result<Vec<Value>> {
+    if let Ok(documents) = serde_json::Deserializer::from_str(text).into_iter().collect() {
         return Ok(documents);
     }
     // A dump of a whole cluster is beyond the default budget, and a snippet could show a password.
-    let options = serde_saphyr::options! { budget: None, with_snippet: false };
-    serde_saphyr::from_multiple_with_options(&text, options)
+    let budget = serde_saphyr::budget! { max_events: usize::MAX, max_nodes: usize::MAX, max_documents: usize::MAX };
+    let options = serde_saphyr::options! { budget: budget, with_snippet: false };
+    serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| anyhow!("this is neither YAML nor JSON: {error}"))
 }
 
