@@ -146,27 +146,27 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
     let (mut stale, mut rested) = (true, Instant::now());
     loop {
         tokio::select! {
-                            change = watches.changed() => {
-                                change?;
-                                stale = true;
-                            }
-                            () = services.progress() => {}
-                            _ = tick.tick() => {
-                                liveness.expire(watches.snapshot());
-                                stale |= services.is_waiting();
-                            }
-                            () = sleep_until(rested), if stale => {
-                                let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
-                                let unconfirmed = services.unconfirmed(snapshot);
-                                let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
+            change = watches.changed() => {
+                change?;
+                stale = true;
+            }
+            () = services.progress() => {}
+            _ = tick.tick() => {
+                liveness.expire(watches.snapshot());
+                stale |= services.is_waiting();
+            }
+            () = sleep_until(rested), if stale => {
+                let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
+                let unconfirmed = services.unconfirmed(snapshot);
+                let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
                 term.planned(snapshot, &plan, started.elapsed());
-                                let pools = resources::pool_statuses(snapshot, &plan.pools, now);
-        resources.want([pools, peers::statuses(snapshot, &plan.peers, now)].concat());
-                                moves.review(snapshot);
-                        services.want(snapshot, plan.services, now);
-                                // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
-                                (stale, rested) = (false, started + started.elapsed() * 4);
-                            }
-                        }
+                let pools = resources::pool_statuses(snapshot, &plan.pools, now);
+                resources.want([pools, peers::statuses(snapshot, &plan.peers, now)].concat());
+                moves.review(snapshot);
+                services.want(snapshot, plan.services, now);
+                // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
+                (stale, rested) = (false, started + started.elapsed() * 4);
+            }
+        }
     }
 }
