@@ -48,7 +48,8 @@ enum {
 #define GENERATIONS 8
 
 struct frontend {
-    // The current choice, then earlier ones: the key of a table or, below 2^32, the one place for all flows.
+    // The current choice, earlier ones, and last the other nodes' choice while this one is away. Each is the key of a
+    // table or, below 2^32, the one place for all flows.
     u64 choices[GENERATIONS];
     u64 service; // key of the counters
     u32 ranges;  // key of the admitted clients; 0 admits all

@@ -9,6 +9,9 @@ use moorlb_net::{Entrance, Frontend, Protocol, Share, Spread, Steering, Way, mix
 use super::layout::{self, FrontendKey, FrontendValue, GENERATIONS, MEMBERS, RELAY, RangeKey, Table, is_table};
 use super::maglev;
 
+/// The last of a frontend's choices is not an earlier one, but [`others`].
+const STAND_IN: usize = GENERATIONS - 1;
+
 /// Why a frontend is left to the deliver stage although the plan steers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shortfall {
@@ -42,7 +45,7 @@ pub(super) struct Image {
 impl Image {
     /// When room is short, frontends that are already there come first, and the oldest earlier tables go first.
     pub(super) fn new(steering: &Steering, present: &BTreeMap<FrontendKey, FrontendValue>, bounds: Bounds) -> Self {
-        let mut image = Self::default();
+        let (mut image, mut stand_ins) = (Self::default(), BTreeMap::new());
         let (incumbents, newcomers): (Vec<_>, Vec<_>) =
             steering.frontends.iter().partition(|(frontend, _)| present.contains_key(&FrontendKey::from(*frontend)));
         for (frontend, spread) in incumbents.into_iter().chain(newcomers) {
@@ -58,7 +61,11 @@ impl Image {
                 image.counters.insert(spread.counter);
             }
             let key = FrontendKey::from(frontend);
-            let choices = succeed(choice, present.get(&key).map_or(&[], |value| &value.choices));
+            let mut choices = succeed(choice, present.get(&key).map_or(&[], |value| &value.choices[..STAND_IN]));
+            if let Some(others) = others(frontend, spread).filter(|_| choice != u64::from(RELAY)) {
+                choices[STAND_IN] = choice_for(&others);
+                stand_ins.insert(choices[STAND_IN], others);
+            }
             image
                 .frontends
                 .insert(key, FrontendValue { choices, service: spread.counter, ranges, flags: flags(spread) });
@@ -67,7 +74,7 @@ impl Image {
             for choice in image.frontends.values_mut().map(|value| &mut value.choices[age]) {
                 if is_table(*choice) && !image.tables.contains_key(choice) {
                     if image.tables.len() < bounds.tables {
-                        image.tables.insert(*choice, None);
+                        image.tables.insert(*choice, stand_ins.remove(choice));
                     } else {
                         *choice = 0;
                     }
@@ -79,11 +86,10 @@ impl Image {
 
     /// Makes room for a frontend's table and source ranges, and returns their keys.
     fn admit(&mut self, frontend: &Frontend, spread: &Spread, bounds: Bounds) -> Result<(u64, u32), Shortfall> {
-        let members = members(&spread.shares);
         if spread.shares.iter().all(|share| share.weight == 0) {
             return Ok((0, 0));
         }
-        if members.len() > MEMBERS {
+        if spread.shares.len() > MEMBERS && members(&spread.shares).len() > MEMBERS {
             return Err(Shortfall::TooManyNodes);
         }
         let hands_over = spread.shares.iter().any(|share| share.way == Way::HandOver);
@@ -91,15 +97,14 @@ impl Image {
             return Err(Shortfall::NoEgressHook);
         }
         let ranges = spread.allowed.as_deref().map_or(Ok(0), |allowed| self.admit_ranges(allowed, bounds))?;
-        if let [only] = members[..] {
-            return Ok((only.into(), ranges));
+        let choice = choice_for(&spread.shares);
+        if is_table(choice) {
+            if self.tables.len() == bounds.tables && !self.tables.contains_key(&choice) {
+                return Err(Shortfall::Full);
+            }
+            self.tables.insert(choice, Some(spread.shares.clone()));
         }
-        let key = table_key(&spread.shares);
-        if self.tables.len() == bounds.tables && !self.tables.contains_key(&key) {
-            return Err(Shortfall::Full);
-        }
-        self.tables.insert(key, Some(spread.shares.clone()));
-        Ok((key, ranges))
+        Ok((choice, ranges))
     }
 
     fn admit_ranges(&mut self, allowed: &[IpNet], bounds: Bounds) -> Result<u32, Shortfall> {
@@ -148,6 +153,21 @@ fn members(shares: &[Share]) -> Vec<u32> {
     members
 }
 
+/// The shares that the other nodes use while this one is away. It may never have seen them, having been down or cut off.
+fn others(frontend: &Frontend, spread: &Spread) -> Option<Arc<[Share]>> {
+    let has = |way| spread.shares.iter().any(|share| share.way == way && share.weight > 0);
+    let can_move = spread.entrance == Entrance::Floating && frontend.port.protocol == Protocol::Tcp;
+    (can_move && has(Way::Here) && has(Way::HandOver))
+        .then(|| spread.shares.iter().copied().filter(|share| share.way != Way::Here).collect())
+}
+
+/// The only member, or else the key of a table.
+fn choice_for(shares: &[Share]) -> u64 {
+    let mut places = shares.iter().map(place);
+    let first = places.next().unwrap_or_default();
+    if places.all(|other| other == first) { first.into() } else { table_key(shares) }
+}
+
 /// Named by content, so Services with the same shares share a table, and so does the next agent.
 fn table_key(shares: &[Share]) -> u64 {
     let gcd = |mut a: u32, mut b: u32| {
@@ -161,10 +181,10 @@ fn table_key(shares: &[Share]) -> u64 {
     parts.fold(0, |hash, part| mix(hash ^ u64::from(part))) | 1 << 63
 }
 
-/// `choice`, then the earlier choices that could own a connection.
+/// `choice`, then the earlier choices that could own a connection. The stand-in's place is left empty.
 fn succeed(choice: u64, earlier: &[u64]) -> [u64; GENERATIONS] {
     let earlier = earlier.iter().copied().filter(|old| ![0, RELAY.into(), choice].contains(old));
-    let mut choices = std::iter::once(choice).chain(earlier);
+    let mut choices = std::iter::once(choice).chain(earlier).take(STAND_IN);
     std::array::from_fn(|_| choices.next().unwrap_or(0))
 }
 

@@ -54,6 +54,16 @@ fn a_new_entry_node_finds_connections_at_their_earlier_owners() {
 }
 
 #[test]
+fn a_returning_node_finds_the_connections_that_began_without_it() {
+    let mut cluster = Cluster::new(SERVICE, None, &[1, 2, 1, 0]);
+    [0, 1, 3].into_iter().for_each(|node| cluster.tell(node, &[1, 2, 0, 0]));
+    let nodes = cluster.connect(0, 0..1000);
+    cluster.place(&[1, 2, 1, 0]);
+    assert_eq!(cluster.ends(2, 1000), nodes);
+    assert_eq!(cluster.ends(3, 1000), nodes);
+}
+
+#[test]
 fn nodes_that_disagree_do_not_loop_a_packet() {
     for (views, longest) in [([[0, 1, 0], [1, 0, 0], [1, 0, 0]], 3), ([[0, 1, 0], [0, 0, 1], [1, 0, 0]], 5)] {
         let mut cluster = Cluster::new(SERVICE, None, &[0, 0, 0]);
