@@ -56,6 +56,21 @@ pub struct Backend {
     pub local: bool,
 }
 
+impl Delivery {
+    /// The frontends that only one of the two has, or whose routes differ. One pass over both.
+    pub fn changed_frontends<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Frontend> + 'a {
+        let (mut ours, mut theirs) = (self.routes.iter().peekable(), other.routes.iter().peekable());
+        std::iter::from_fn(move || {
+            loop {
+                let next = *ours.peek().into_iter().chain(theirs.peek()).map(|(frontend, _)| *frontend).min()?;
+                if ours.next_if(|(own, _)| **own == next) != theirs.next_if(|(own, _)| **own == next) {
+                    return Some(next);
+                }
+            }
+        })
+    }
+}
+
 impl Frontend {
     pub fn socket_address(&self) -> SocketAddr {
         SocketAddr::new(self.address, self.port.number)

@@ -30,16 +30,17 @@ pub(crate) struct Site<'a, 't> {
 
 /// Every node forwards every address, other nodes' too, so that its own pods and processes can reach them all.
 pub fn plan(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Delivery {
-    plan_with(snapshot, viewpoint, |_, _| {})
+    plan_with(snapshot, snapshot.services.values(), viewpoint, |_, _| {})
 }
 
-/// Lets the steer stage's plan adjust each route.
+/// Plans some of the Services, and lets the steer stage's plan adjust each route.
 pub(crate) fn plan_with<'a>(
     snapshot: &'a Snapshot,
+    services: impl Iterator<Item = &'a Service> + Clone,
     viewpoint: Viewpoint<'_>,
     mut adjust: impl FnMut(Site<'a, '_>, &mut Route),
 ) -> Delivery {
-    let endpoints = Endpoints::of(snapshot);
+    let endpoints = Endpoints::of_some(snapshot, services.clone());
     let node_addresses: HashSet<_> = snapshot.nodes.values().flat_map(Node::addresses).collect();
     let own = |family| viewpoint.node.internal.iter().copied().find(|address| Family::of(*address) == family);
     let mut delivery = Delivery {
@@ -47,7 +48,7 @@ pub(crate) fn plan_with<'a>(
         node_addresses: Family::BOTH.into_iter().filter_map(own).collect(),
         ..Delivery::default()
     };
-    for service in snapshot.services.values() {
+    for service in services {
         let Some(assignment) = service.assignment() else { continue };
         let floating: Vec<_> = assignment.confirmed().filter(|address| !node_addresses.contains(address)).collect();
         if assignment.l2 || assignment.bgp {

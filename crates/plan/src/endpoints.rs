@@ -19,9 +19,13 @@ pub struct Target<'a> {
 
 impl<'a> Endpoints<'a> {
     pub fn of(snapshot: &'a Snapshot) -> Self {
-        let mut slices: HashMap<_, Vec<_>> = HashMap::with_capacity(snapshot.services.len());
+        Self::of_some(snapshot, snapshot.services.values())
+    }
+
+    pub(crate) fn of_some(snapshot: &'a Snapshot, services: impl Iterator<Item = &'a Service>) -> Self {
+        let mut slices: HashMap<_, _> = services.map(|service| (&service.key, Vec::new())).collect();
         for slice in snapshot.slices.values() {
-            slices.entry(&slice.service).or_default().push(slice);
+            slices.get_mut(&slice.service).into_iter().for_each(|known| known.push(slice));
         }
         Self(slices)
     }

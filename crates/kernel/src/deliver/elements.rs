@@ -17,7 +17,10 @@ struct Elements(BTreeMap<(Family, &'static str), BTreeMap<String, Option<String>
 
 /// Deletes and adds only the elements that differ. Empty if none does.
 pub(super) fn difference(old: &Delivery, new: &Delivery, families: &[Family]) -> String {
-    let (old, new) = (Elements::of(old, new), Elements::of(new, old));
+    let changed: Vec<_> = old.changed_frontends(new).collect();
+    let routes = changed.iter().flat_map(|frontend| [old, new].map(|delivery| delivery.routes.get(frontend))).flatten();
+    let pods = routes.flat_map(local_pods).collect();
+    let (old, new) = (Elements::of(old, new, &changed, &pods), Elements::of(new, old, &changed, &pods));
     let deletions = old.commands("delete", &new, families, |key, _| key.to_owned());
     let additions = new.commands("add", &old, families, |key, value| match value {
         Some(value) => format!("{key} : {value}"),
@@ -27,16 +30,15 @@ pub(super) fn difference(old: &Delivery, new: &Delivery, families: &[Family]) ->
 }
 
 impl Elements {
-    /// Leaves out the routes that `other` has too, so the work follows the size of the change.
-    fn of(delivery: &Delivery, other: &Delivery) -> Self {
+    /// Only what may differ from `other`: the `changed` frontends, and the local `pods` that they lead to in either.
+    fn of(delivery: &Delivery, other: &Delivery, changed: &[Frontend], pods: &BTreeSet<IpAddr>) -> Self {
         let mut elements = Self::default();
-        for (frontend, route) in &delivery.routes {
-            if other.routes.get(frontend) != Some(route) {
-                elements.route(frontend, route);
-            }
+        for (frontend, route) in changed.iter().filter_map(|frontend| delivery.routes.get_key_value(frontend)) {
+            elements.route(frontend, route);
         }
-        let backends = delivery.routes.values().flat_map(Route::backends);
-        for address in backends.filter(|b| b.local).map(|backend| backend.address.ip()).collect::<BTreeSet<_>>() {
+        let mut unseen = pods.clone();
+        let in_use = delivery.routes.values().flat_map(local_pods).filter(|address| unseen.remove(address));
+        for address in in_use.take(pods.len()) {
             elements.insert(address, "local", address.to_string(), None);
             elements.insert(address, "hairpin", format!("{address} . {address}"), None);
         }
@@ -46,8 +48,9 @@ impl Elements {
         for prefix in &delivery.aggregates {
             elements.insert(prefix.addr(), "aggregates", prefix.to_string(), None);
         }
-        let same_node = delivery.node_addresses == other.node_addresses;
-        for address in delivery.floating.iter().filter(|address| !(same_node && other.floating.contains(address))) {
+        let none = BTreeSet::new();
+        let unchanged = if delivery.node_addresses == other.node_addresses { &other.floating } else { &none };
+        for address in delivery.floating.difference(unchanged) {
             elements.insert(*address, "floating", address.to_string(), None);
             if let Some(own) = delivery.node_addresses.iter().find(|own| Family::of(**own) == Family::of(*address)) {
                 elements.insert(*address, "ping", address.to_string(), Some(own.to_string()));
@@ -131,6 +134,10 @@ impl Elements {
     }
 }
 
+fn local_pods(route: &Route) -> impl Iterator<Item = IpAddr> {
+    route.backends().filter(|backend| backend.local).map(|backend| backend.address.ip())
+}
+
 /// Rendezvous hashing: a backend that comes or goes moves only the clients that it gains or had. The port is left
 /// out, so a client reaches the same pod on each of a Service's ports.
 fn buckets(backends: &[Backend]) -> Vec<&Backend> {
@@ -163,6 +170,23 @@ mod tests {
     fn one_more_endpoint_is_one_more_element() {
         let script = difference(&delivery(&[(80, 3), (81, 9)]), &delivery(&[(80, 4), (81, 9)]), &Family::BOTH);
         assert_eq!(script, "add element ip moorlb backends {\n\t192.0.2.1 . 6 . 80 . 3 : 10.0.0.4 . 8080\n}\n");
+    }
+
+    #[test]
+    fn a_local_pod_is_listed_for_as_long_as_any_route_leads_to_it() {
+        let with_local = |ports: &[u16]| {
+            let mut delivery = delivery(&[(80, 1), (81, 1)]);
+            for (_, route) in delivery.routes.iter_mut().filter(|(frontend, _)| ports.contains(&frontend.port.number)) {
+                route.local = [Backend { local: true, ..route.inside[0] }].into();
+            }
+            delivery
+        };
+        let verbs = |old: &[u16], new: &[u16]| {
+            let script = difference(&with_local(old), &with_local(new), &Family::BOTH);
+            script.lines().filter_map(|line| line.strip_suffix(" element ip moorlb local {")).collect::<String>()
+        };
+        assert_eq!([verbs(&[], &[81]), verbs(&[81], &[])], ["add", "delete"]);
+        assert_eq!([verbs(&[81], &[80, 81]), verbs(&[80, 81], &[81]), verbs(&[80], &[81])], ["", "", ""]);
     }
 
     #[test]

@@ -14,9 +14,8 @@ pub(super) type Suspects = BTreeMap<Frontend, bool>;
 
 /// TCP and SCTP are left out: a connection to a pod that is gone ends by itself, and the next one starts afresh.
 pub(super) fn suspects<'a>(old: &'a Delivery, new: &'a Delivery) -> impl Iterator<Item = (Frontend, bool)> {
-    let udp = old.routes.keys().chain(new.routes.keys()).filter(|frontend| frontend.port.protocol == Protocol::Udp);
-    let changed = udp.filter(|frontend| old.routes.get(frontend) != new.routes.get(frontend));
-    changed.map(|frontend| (*frontend, old.routes.get(frontend).is_some_and(|route| !route.delegated)))
+    let changed = old.changed_frontends(new).filter(|frontend| frontend.port.protocol == Protocol::Udp);
+    changed.map(|frontend| (frontend, old.routes.get(&frontend).is_some_and(|route| !route.delegated)))
 }
 
 pub(super) fn flush(suspects: &Suspects, delivery: &Delivery) -> io::Result<()> {

@@ -114,6 +114,18 @@ impl Steer {
         self.write(steering)
     }
 
+    /// A short cut for [`Self::apply`] when only these frontends have changed. It frees nothing, and returns false,
+    /// having done nothing, if room may be short.
+    pub fn amend(&mut self, changed: &Steering) -> Result<bool, Error> {
+        let room = Bounds { egress_hook: self.egress_hook, ..self.maps.room() };
+        let image = Image::new(changed, &self.maps.frontends.known, room);
+        let fits = image.shortfalls.is_empty() && image.tables.len() < room.tables;
+        if fits {
+            self.maps.add(&image).context("write the eBPF maps")?;
+        }
+        Ok(fits)
+    }
+
     /// Keeps the program from lapsing.
     pub fn renew(&mut self) -> Result<(), Error> {
         self.maps.renew(0).context("write the eBPF maps")

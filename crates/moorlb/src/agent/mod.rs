@@ -12,8 +12,9 @@ mod steer;
 
 pub(crate) use reporter::LEASE_DURATION;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -24,11 +25,11 @@ use moorlb_api::report::NodeReportStatus;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_net::Delivery;
 use moorlb_plan::delivery::Viewpoint;
-use moorlb_plan::{model, text};
-use tokio::time::{MissedTickBehavior, interval};
+use moorlb_plan::{Key, model, text};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use crate::cluster::Cluster;
 use crate::cluster::watch::Watches;
+use crate::cluster::{Change, Cluster};
 use crate::metrics::Metrics;
 use crate::shutdown::Shutdown;
 use bgp::Bgp;
@@ -43,6 +44,8 @@ use steer::Steerer;
 
 /// How often the host's listeners are read and the rules are checked.
 const TICK: Duration = Duration::from_millis(500);
+/// After an amendment the whole plan waits this many times what it costs, so churn spends a hundredth of the time on it.
+const WHOLE_PLAN_REST: u32 = 100;
 
 /// Every file that an agent may leave in its state directory.
 pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_FILE];
@@ -131,19 +134,23 @@ impl Agent {
         let mut tick = interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut delivery = self.plan();
+        // When the whole plan follows an amendment, and how long the last one took.
+        let (mut owed, mut cost) = (None, Duration::ZERO);
         loop {
             self.figures.part.beat();
             let was_synced = self.watches.is_synced();
-            let stale = tokio::select! {
+            let change = tokio::select! {
                 change = self.watches.changed() => {
-                    change?;
                     self.cache.mark_stale();
-                    true
+                    change?
                 }
-                _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
-                replan = self.l2.changed() => replan?,
-                () = self.bgp.changed() => false,
-                () = self.steerer.changed() => true,
+                _ = tick.tick() => {
+                    Change::when(self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)))
+                }
+                replan = self.l2.changed() => Change::when(replan?),
+                () = self.bgp.changed() => Change::Nothing,
+                () = self.steerer.changed() => Change::Anything,
+                () = sleep_until(owed.unwrap_or_else(Instant::now)), if owed.is_some() => Change::Anything,
                 () = shutdown.requested() => break,
             };
             if self.watches.is_synced() && !was_synced {
@@ -153,13 +160,19 @@ impl Agent {
                 continue;
             }
             let started = Instant::now();
-            if stale {
+            if let Change::Endpoints(services) = &change
+                && let Some(amended) = self.amend(&delivery, services)
+            {
+                let due = if self.can_move_addresses(services) { started } else { started + cost * WHOLE_PLAN_REST };
+                (delivery, owed) = (amended, Some(owed.map_or(due, |owed: Instant| owed.min(due))));
+            } else if change != Change::Nothing {
                 delivery = self.plan();
+                (owed, cost) = (None, started.elapsed());
             }
             self.steerer.apply(|| self.forwarder.apply(&delivery))?;
             self.l2.announce();
             self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
-            self.figures.applied(stale.then(|| started.elapsed()));
+            self.figures.applied((change != Change::Nothing).then(|| started.elapsed()));
             self.report(&delivery);
             self.cache.save_if_due(self.watches.snapshot());
         }
@@ -202,6 +215,23 @@ impl Agent {
         delivery.pod_networks.extend(&self.options.pod_networks);
         delivery.aggregates = self.bgp.aggregates();
         Arc::new(delivery)
+    }
+
+    /// A short cut to the same forwarding as [`Self::plan`]'s. What layer 2 does waits for the next whole plan.
+    fn amend(&mut self, last: &Delivery, changed: &BTreeSet<Key>) -> Option<Arc<Delivery>> {
+        let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
+        let node = snapshot.nodes.get(name)?;
+        let viewpoint = Viewpoint { node, listeners: self.host.listeners(), silent: self.l2.silent() };
+        let routes = self.steerer.amend(snapshot, changed, viewpoint)?;
+        self.bgp.plan(snapshot, name);
+        let mut delivery = Delivery { aggregates: self.bgp.aggregates(), ..last.clone() };
+        delivery.routes.extend(routes);
+        Some(Arc::new(delivery))
+    }
+
+    /// Under policy Local an address follows its endpoints.
+    fn can_move_addresses(&self, changed: &BTreeSet<Key>) -> bool {
+        changed.iter().filter_map(|key| self.watches.snapshot().services.get(key)).any(|service| service.local_policy)
     }
 
     fn report(&mut self, delivery: &Delivery) {

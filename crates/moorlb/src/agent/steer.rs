@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use moorlb_api::steer::{ServiceTraffic, SteerReport, Unsteered, Uplink};
 use moorlb_kernel::steer::{self as kernel, Error, Shortfall, Steer};
-use moorlb_net::{Delivery, Links, Steering};
-use moorlb_plan::Snapshot;
+use moorlb_net::{Delivery, Frontend, Links, Route, Steering};
 use moorlb_plan::delivery::Viewpoint;
 use moorlb_plan::model::Service;
 use moorlb_plan::steer::{self, Prober};
+use moorlb_plan::{Key, Snapshot};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
@@ -46,11 +46,15 @@ struct Fault {
     news: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum Progress {
     /// The plan rests on the cache, which may be older than what an earlier agent left in the kernel.
     Adopted,
     Pending,
+    /// All but these frontends are as planned.
+    Amending(Steering),
+    /// As planned, but with tables that are no longer needed.
+    Amended,
     Applied,
 }
 
@@ -88,10 +92,28 @@ impl Steerer {
         let plan = steer::plan(snapshot, viewpoint, &links, &self.prober);
         self.prober.follow(&plan.pairs);
         self.uplinks = plan.links;
-        if plan.steering != self.steering {
+        if plan.steering != self.steering || self.progress == Progress::Amended {
             (self.steering, self.progress) = (plan.steering, Progress::Pending);
         }
         plan.delivery
+    }
+
+    /// Plans only the Services whose endpoints have changed, if that is enough, and returns their routes.
+    pub(super) fn amend(
+        &mut self,
+        snapshot: &Snapshot,
+        changed: &BTreeSet<Key>,
+        viewpoint: Viewpoint<'_>,
+    ) -> Option<BTreeMap<Frontend, Route>> {
+        let links = if self.stage.is_ok() { self.links.borrow().clone() } else { Links::default() };
+        let plan = steer::amendment(snapshot, changed, viewpoint, &links, &self.prober)?;
+        let is_settled = matches!(self.progress, Progress::Applied | Progress::Amended) && self.shortfalls.is_empty();
+        if !is_settled || plan.links != self.uplinks {
+            return None;
+        }
+        self.steering.frontends.extend(plan.steering.frontends.clone());
+        self.progress = Progress::Amending(plan.steering);
+        Some(plan.delivery.routes)
     }
 
     /// Applies the plan around `deliver`, which applies the deliver stage's part. Call it every second or so.
@@ -103,6 +125,11 @@ impl Steerer {
         if self.checked.elapsed() > CHECK_EVERY {
             self.checked = Instant::now();
             self.attempt(|stage, _| stage.repair());
+        }
+        if let Progress::Amending(changed) = &mut self.progress {
+            let changed = std::mem::take(changed);
+            let fitted = self.attempt(|stage, _| stage.amend(&changed)).unwrap_or_default();
+            self.progress = if fitted { Progress::Amended } else { Progress::Pending };
         }
         if self.progress == Progress::Pending {
             self.progress = Progress::Applied;

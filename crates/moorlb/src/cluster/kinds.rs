@@ -12,8 +12,8 @@ use moorlb_plan::bgp::Peer;
 use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice};
 use moorlb_plan::{Key, Snapshot};
 
-use super::Cluster;
 use super::watch::Kind;
+use super::{Change, Cluster};
 
 /// Implements [`Kind`]: the snapshot's table, its key and value types, then how to get each from an object.
 macro_rules! kind {
@@ -40,7 +40,11 @@ kind!(core::Service => services: Key, Service,
     |service| Key::of(&service.metadata), Some(Service::from(service)).filter(Service::is_relevant));
 
 kind!(EndpointSlice => slices: Key, Slice, |slice| Key::of(&slice.metadata), Slice::of(slice),
-    const LABELS: &str = "!service.kubernetes.io/headless";);
+const LABELS: &str = "!service.kubernetes.io/headless";
+fn change(old: Option<&Slice>, new: Option<&Slice>) -> Change {
+    let services = old.into_iter().chain(new).map(|slice| slice.service.clone());
+    if old == new { Change::Nothing } else { Change::Endpoints(services.collect()) }
+});
 
 kind!(core::Node => nodes: String, Node, |node| node.name_any(), Some(node.into()));
 
@@ -55,13 +59,13 @@ kind!(BgpPeer => peers: String, Peer, |peer| peer.name_any(), Some(peer.into()))
 
 kind!(NodeReport => reports: String, NodeReportStatus, |report| report.name_any(), report.status,
 /// Counters change no decision.
-fn matters(old: Option<&NodeReportStatus>, new: Option<&NodeReportStatus>) -> bool {
+fn change(old: Option<&NodeReportStatus>, new: Option<&NodeReportStatus>) -> Change {
     let uncounted = |report: &NodeReportStatus| {
         let mut report = report.clone();
         report.steer.iter_mut().for_each(|steer| steer.traffic.clear());
         report
     };
-    old.map(uncounted) != new.map(uncounted)
+    Change::when(old.map(uncounted) != new.map(uncounted))
 });
 
 impl Kind for Lease {
@@ -84,7 +88,7 @@ impl Kind for Lease {
     }
 
     /// A renewal changes no decision.
-    fn matters(old: Option<&String>, new: Option<&String>) -> bool {
-        old.is_some() != new.is_some()
+    fn change(old: Option<&String>, new: Option<&String>) -> Change {
+        Change::when(old.is_some() != new.is_some())
     }
 }

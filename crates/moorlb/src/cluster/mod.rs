@@ -1,5 +1,6 @@
 //! The Kubernetes API: connecting, reading into a snapshot, and writing.
 
+mod change;
 mod error;
 pub(crate) mod events;
 mod kinds;
@@ -7,6 +8,7 @@ pub(crate) mod metallb;
 pub(crate) mod status;
 pub(crate) mod watch;
 
+pub(crate) use change::Change;
 pub(crate) use error::{ApiError, request};
 
 use std::path::{Path, PathBuf};

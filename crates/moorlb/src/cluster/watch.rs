@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::{ApiError, Cluster, metallb, request};
+use super::{ApiError, Change, Cluster, metallb, request};
 
 /// How long one watch request lasts.
 pub(crate) const SECONDS: u32 = 60;
@@ -41,9 +41,9 @@ pub(crate) trait Kind:
         cluster.all()
     }
 
-    /// Whether a change calls for a new plan.
-    fn matters(old: Option<&Self::Value>, new: Option<&Self::Value>) -> bool {
-        old != new
+    /// What the difference between two values means for the plans.
+    fn change(old: Option<&Self::Value>, new: Option<&Self::Value>) -> Change {
+        Change::when(old != new)
     }
 }
 
@@ -78,8 +78,7 @@ pub(crate) struct Watches {
     tasks: JoinSet<()>,
 }
 
-/// Returns whether the change matters.
-type Edit = Box<dyn FnOnce(&mut Snapshot) -> bool + Send>;
+type Edit = Box<dyn FnOnce(&mut Snapshot) -> Change + Send>;
 
 enum Update {
     Object(Edit),
@@ -137,27 +136,31 @@ impl Watches {
 
     /// Waits for a change that matters, the first being the sync itself, and takes in all that have arrived.
     /// Fails only if a first list is refused for good. Safe to cancel.
-    pub(crate) async fn changed(&mut self) -> Result<(), ApiError> {
-        let (mut batch, mut changed) = (Vec::new(), false);
-        while !(changed && self.is_synced()) {
+    pub(crate) async fn changed(&mut self) -> Result<Change, ApiError> {
+        let (mut batch, mut change) = (Vec::new(), Change::Nothing);
+        while change == Change::Nothing || !self.is_synced() {
             self.updates.recv_many(&mut batch, self.updates.max_capacity()).await;
             for update in batch.drain(..) {
                 let snapshot = self.first_lists.as_mut().unwrap_or(&mut self.snapshot);
-                changed |= match update {
-                    Update::Object(edit) => edit(snapshot),
-                    Update::List { kind, replace } => replace(snapshot) | self.unlisted.remove(&kind),
+                change = change.and(match update {
+                    Update::Object(edit) => edit(snapshot).among(snapshot),
+                    Update::List { kind, replace } => {
+                        self.unlisted.remove(&kind);
+                        replace(snapshot)
+                    }
                     Update::Borrowed(new) => {
-                        (std::mem::replace(&mut self.borrowed, new) != self.borrowed) | self.unlisted.remove(METALLB)
+                        self.unlisted.remove(METALLB);
+                        Change::when(std::mem::replace(&mut self.borrowed, new) != self.borrowed)
                     }
                     Update::Refused(error) => return Err(error),
-                };
+                });
             }
             if let Some(snapshot) = self.first_lists.take_if(|_| self.unlisted.is_empty()) {
-                self.snapshot = snapshot;
+                (self.snapshot, change) = (snapshot, Change::Anything);
             }
         }
         self.borrowed.lend_to(&mut self.snapshot);
-        Ok(())
+        Ok(change)
     }
 }
 
@@ -182,7 +185,7 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
                 let table = std::mem::take(&mut listing);
                 listed = true;
                 let replace = Box::new(|snapshot: &mut Snapshot| {
-                    std::mem::replace(K::table(snapshot), table) != *K::table(snapshot)
+                    Change::when(std::mem::replace(K::table(snapshot), table) != *K::table(snapshot))
                 });
                 Update::List { kind: kind.clone(), replace }
             }
@@ -214,12 +217,12 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
 fn edit<K: Kind>((key, value): (K::Key, Option<K::Value>)) -> Update {
     Update::Object(Box::new(|snapshot| {
         let table = K::table(snapshot);
-        let matters = K::matters(table.get(&key), value.as_ref());
+        let change = K::change(table.get(&key), value.as_ref());
         match value {
             Some(value) => table.insert(key, value),
             None => table.remove(&key),
         };
-        matters
+        change
     }))
 }
 

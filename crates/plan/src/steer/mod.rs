@@ -10,4 +10,4 @@ mod tests;
 pub use fabric::{Fabric, Obstacle, uplinks};
 pub use mode::{Hop, Mode, Verdict};
 pub use probing::{Pair, Prober};
-pub use spread::{NodePlan, counter, plan};
+pub use spread::{NodePlan, amendment, counter, plan};

@@ -1,6 +1,6 @@
 //! One node's plan for both stages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use moorlb_api::steer::{SteerReport, Uplink};
@@ -13,7 +13,7 @@ use super::fabric::{self, Fabric, Port};
 use super::probing::{Pair, Prober};
 use crate::delivery::{self, Site, Viewpoint};
 use crate::endpoints::{Target, usable};
-use crate::model::{Assignment, Forwarding, Service, Snapshot};
+use crate::model::{Assignment, Forwarding, Key, Service, Snapshot};
 
 pub struct NodePlan {
     pub delivery: Delivery,
@@ -31,6 +31,32 @@ pub fn counter(service: &Service) -> u64 {
 
 /// `links` are those that the node can steer on: none if it has no eBPF.
 pub fn plan<'a>(snapshot: &'a Snapshot, viewpoint: Viewpoint<'a>, links: &Links, prober: &Prober) -> NodePlan {
+    plan_some(snapshot, snapshot.services.values(), viewpoint, links, prober)
+}
+
+/// The routes and spreads of the `changed` Services alone, if putting them into the last plan gives the new one.
+///
+/// That is so when nothing but their endpoints has changed, and they have pool addresses. On the nodes' addresses a
+/// hostNetwork endpoint takes a frontend away.
+pub fn amendment<'a>(
+    snapshot: &'a Snapshot,
+    changed: &BTreeSet<Key>,
+    viewpoint: Viewpoint<'a>,
+    links: &Links,
+    prober: &Prober,
+) -> Option<NodePlan> {
+    let services = changed.iter().filter_map(|key| snapshot.services.get(key));
+    let on_nodes = services.clone().filter_map(Service::assignment).any(Assignment::is_on_nodes);
+    (!on_nodes).then(|| plan_some(snapshot, services, viewpoint, links, prober))
+}
+
+fn plan_some<'a>(
+    snapshot: &'a Snapshot,
+    services: impl Iterator<Item = &'a Service> + Clone,
+    viewpoint: Viewpoint<'a>,
+    links: &Links,
+    prober: &Prober,
+) -> NodePlan {
     let uplinks = fabric::uplinks(snapshot, viewpoint.node, links);
     let described = uplinks.iter().map(|link| prober.annotate(fabric::describe(link)));
     let report = SteerReport { links: described.collect(), ..SteerReport::default() };
@@ -53,7 +79,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot, viewpoint: Viewpoint<'a>, links: &Links,
 
     // A Service port's frontends of one family come one after another, and mostly have the same division.
     let mut last: Option<(_, Division)> = None;
-    let delivery = delivery::plan_with(snapshot, viewpoint, |site, route| {
+    let delivery = delivery::plan_with(snapshot, services, viewpoint, |site, route| {
         let Site { service, frontend, entrance, .. } = site;
         if route.delegated {
             return;

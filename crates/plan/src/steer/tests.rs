@@ -143,6 +143,35 @@ fn policy_local_spans_nodes_only_behind_a_pool_address() {
 }
 
 #[test]
+fn an_amendment_turns_the_last_plan_into_the_new_one() {
+    let (links, web) = (links("a"), BTreeSet::from([Key::new("default", "web")]));
+    let amend = |story: &Story| {
+        let viewpoint = Viewpoint { node: &story.snapshot.nodes["a"], listeners: &[], silent: &story.silent };
+        let prober = Prober::resume(&story.plan("a", &links).links);
+        amendment(&story.snapshot, &web, viewpoint, &links, &prober)
+    };
+    let beside_another = |pods| {
+        let mut story = Story::new("UDP/53", pods).with(|service| {
+            let (addresses, ports) = (vec![[192, 0, 2, 80].into()], service.wanted_ports());
+            service.status.assignment = Some(Assignment { addresses, ports, l2: true, ..Assignment::default() });
+        });
+        let mut other = Story::new("TCP/80", "").snapshot.services.into_values().next().unwrap();
+        other.key = Key::new("default", "other");
+        story.snapshot.services.insert(other.key.clone(), other);
+        story
+    };
+    let mut plan = beside_another("ab").plan("a", &links);
+    for story in ["", "c", "Ab", "abbc", "a"].map(beside_another) {
+        let (amendment, whole) = (amend(&story).unwrap(), story.plan("a", &links));
+        assert_eq!((amendment.delivery.routes.len(), whole.delivery.routes.len()), (1, 2));
+        plan.delivery.routes.extend(amendment.delivery.routes);
+        plan.steering.frontends.extend(amendment.steering.frontends);
+        assert_eq!((&plan.delivery, &plan.steering), (&whole.delivery, &whole.steering));
+    }
+    assert!(amend(&Story::new("TCP/80", "a")).is_none(), "on the nodes' addresses");
+}
+
+#[test]
 fn a_draining_pod_gets_no_new_flows_but_can_still_be_handed_one() {
     assert_eq!(Story::new("TCP/80", "Ab").division(), "hand b1, outside [1], local [0]");
     assert_eq!(Story::new("UDP/53", "aB").division(), "here a1, hand b0, outside [0], local []");
