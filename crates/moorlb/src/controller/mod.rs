@@ -143,7 +143,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
     let term = metrics::Term(part);
     let mut tick = interval(Duration::from_secs(1));
     tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut stale, mut rested) = (true, Instant::now());
+    let (mut stale, mut temporary, mut rested) = (true, false, Instant::now());
     loop {
         tokio::select! {
             change = watches.changed() => {
@@ -153,7 +153,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
             () = services.progress() => {}
             _ = tick.tick() => {
                 liveness.expire(watches.snapshot());
-                stale |= services.is_waiting();
+                stale |= temporary || services.is_waiting();
             }
             () = sleep_until(rested), if stale => {
                 let (started, snapshot, now) = (Instant::now(), watches.snapshot(), cluster::now());
@@ -163,6 +163,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
                 let pools = resources::pool_statuses(snapshot, &plan.pools, now);
                 resources.want([pools, peers::statuses(snapshot, &plan.peers, now)].concat());
                 moves.review(snapshot);
+                temporary = plan.is_temporary;
                 services.want(snapshot, plan.services, now);
                 // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
                 (stale, rested) = (false, started + started.elapsed() * 4);

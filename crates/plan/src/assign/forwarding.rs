@@ -11,7 +11,7 @@ pub(super) fn review<'a>(context: &Context<'a>, service: &'a Service, decision: 
     if verdict.falls_short() && decision.reason.is_ready() {
         decision.reason = Reason::DirectUnavailable;
         decision.message = format!("{} {}", verdict.message(), decision.message);
-    } else {
+    } else if decision.reason != Reason::NoEligibleNodes {
         decision.note(&verdict.message());
     }
 }

@@ -10,6 +10,7 @@ mod forwarding;
 mod ledger;
 mod nodes;
 mod routes;
+mod takeover;
 mod usage;
 
 pub use nodes::NodeVerdict;
@@ -51,6 +52,8 @@ pub struct Plan {
     pub services: BTreeMap<Key, Decision>,
     pub pools: BTreeMap<String, PoolVerdict>,
     pub peers: BTreeMap<String, PeerVerdict>,
+    /// The same snapshot will soon call for other writes.
+    pub is_temporary: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,7 +103,8 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
     let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
     let mut services: BTreeMap<_, _> = decisions.collect();
     let peers = routes::review(&context, &mut services);
-    Plan { pools: usage::verdicts(&context, &services), peers, services }
+    let is_temporary = takeover::review(&context, &mut services);
+    Plan { pools: usage::verdicts(&context, &services), peers, services, is_temporary }
 }
 
 impl<'a> Context<'a> {

@@ -206,3 +206,20 @@ fn auto_delegates_where_moorlb_cannot_forward() {
     world.expect("web", BOTH, "Serving", "older than 1.30");
     assert_eq!(world.service("web").status.ingress.ip_mode, None);
 }
+
+#[test]
+fn another_load_balancers_addresses_stay_listed_for_a_minute_while_agents_start() {
+    let mut world = World::with_nodes(2);
+    world.snapshot.agents.remove("n2");
+    world.apply("web", &["TCP/80"], json!({}));
+    let since = world.now;
+    let status = &mut world.service("web").status;
+    status.ingress.addresses = vec![[192, 0, 2, 1].into(), [192, 0, 2, 2].into()];
+    status.other_writer = Some("k3s".into());
+    status.ready = Some(moorlb_plan::model::Condition { since, ..Default::default() });
+    world.expect("web", "192.0.2.1, 192.0.2.2", "Serving", "while the agents start");
+    assert!(world.plan().is_temporary);
+    world.now += 60;
+    world.expect("web", "192.0.2.1", "Serving", "1 node");
+    assert!(!world.plan().is_temporary);
+}
