@@ -34,7 +34,7 @@ pub async fn watch() -> io::Result<watch::Receiver<Links>> {
     use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
     let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
     let (connection, _, mut notices) = rtnetlink::new_multicast_connection(&groups)?;
-    tokio::spawn(connection);
+    let mut connection = tokio::spawn(connection);
     let handle = connect()?;
     let (sender, receiver) = watch::channel(dump(&handle).await?);
     tokio::spawn(async move {
@@ -45,6 +45,8 @@ pub async fn watch() -> io::Result<watch::Receiver<Links>> {
                     () = sender.closed() => return,
                     notice = notices.next() => match notice {
                         Some((message, _)) => stale = matters(&message),
+                        // A runtime that is shutting down cancels the connection first.
+                        None if (&mut connection).await.is_err_and(|error| error.is_cancelled()) => return,
                         None => return tracing::error!("the kernel no longer reports link changes"),
                     },
                 }
