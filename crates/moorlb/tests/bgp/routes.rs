@@ -60,7 +60,9 @@ pub(crate) fn the_router_gets_each_attribute_without_a_reset(lab: &Lab, software
             software.example("basic") + " address-family ipv4 unicast\n  neighbor moorlb default-originate\n"
         }
     };
-    let routes_before = lab.node(0).sh("ip route show table main");
+    // The pods' bridge is down whenever it has no pod.
+    let routes = || lab.node(0).sh("ip route show table main").replace(" linkdown", "");
+    let routes_before = routes();
     let router = software.start(lab, lab.router(), &config);
     lab.api().apply(&documented("moorlb: basic"));
     lab.pod("web-1", "web", lab.node(1)).port(POD_PORT).start();
@@ -119,7 +121,7 @@ pub(crate) fn the_router_gets_each_attribute_without_a_reset(lab: &Lab, software
     }
 
     assert_eq!(establishments(lab, "router"), peerings);
-    assert_eq!(lab.node(0).sh("ip route show table main"), routes_before);
+    assert_eq!(routes(), routes_before);
 }
 
 pub(crate) fn under_policy_local_only_nodes_with_endpoints_announce(lab: &Lab, software: Software) {

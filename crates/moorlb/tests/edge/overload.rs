@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use moorlb_lab::{Connection, Failure, Lab, equal, eventually};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -95,10 +95,11 @@ pub(crate) fn a_flood_of_udp_sources_costs_little_memory(lab: &Lab) {
     let edge = Edge::with_file(lab, &values(&["53.udp", "53.tcp"], &[NODE1]), &[], &args);
     let regular = lab.outside().dial(front(lab, 53)).udp().unwrap();
     let seen_as = regular.ask().and_then(|_| regular.ask()).unwrap();
-    let mut ports = 2000..30_000;
+    // A busy edge loses much of the flood in its socket's buffer, so the ports come round again.
+    let (mut ports, deadline) = ((2000..30_000).cycle(), Instant::now() + Duration::from_secs(120));
     let mut flood_until = |evicted| {
         while metric(lab, "evicted_flows_total", "") < evicted {
-            assert!(!ports.is_empty(), "too few flows were evicted");
+            assert!(Instant::now() < deadline, "too few flows were evicted");
             lab.outside().enter(|| {
                 for port in ports.by_ref().take(100) {
                     UdpSocket::bind(("0.0.0.0", port)).unwrap().send_to(b"flood", front(lab, 53)).unwrap();

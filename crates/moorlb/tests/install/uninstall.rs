@@ -51,7 +51,7 @@ pub(crate) fn from_refusal_to_purge(lab: &Lab, untouched: &[String]) {
         second.start();
         succeeded(uninstall.join().expect("the command runs"))
     });
-    assert!(uninstall.contains("Nodes cleaned: node1 and node2"), "{uninstall}");
+    assert!(uninstall.contains("Nodes cleaned: node1, node2"), "{uninstall}");
     assert!(second.wait().success() && lab.controller().wait().success());
     is_released(&service);
     assert_eq!(foreign.ingress()[0]["ip"], "203.0.113.7");
