@@ -1106,14 +1106,12 @@ spec:
                         address:
                           type: string
                         link:
-                          default: ""
                           type: string
                         previous:
                           description: The node that held it before.
                           nullable: true
                           type: string
                         reason:
-                          default: ""
                           description: |-
                             Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
                             HandedOver. Later releases may add reasons.
