@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -46,8 +47,8 @@ pub struct L2Report {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<L2Link>,
     /// The addresses that this node answers for.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub holdings: Vec<Holding>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub holdings: Arc<[Holding]>,
     /// Pool addresses that some other host answers for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<Conflict>,
@@ -68,7 +69,7 @@ pub struct L2Link {
     pub subnets: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Holding {
     pub address: IpAddr,

@@ -5,6 +5,7 @@
 mod conntrack;
 pub mod deliver;
 pub mod groups;
+pub mod heap;
 pub mod host;
 pub mod links;
 pub mod listeners;

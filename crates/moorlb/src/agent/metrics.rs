@@ -21,6 +21,8 @@ pub(super) struct Figures {
     takeovers: Takeovers,
     traffic: Vec<ServiceTraffic>,
     counted: Option<Instant>,
+    /// The report and the number of frontends behind the samples.
+    published: Option<(NodeReportStatus, usize)>,
 }
 
 struct Takeovers {
@@ -33,7 +35,7 @@ struct Takeovers {
 impl Figures {
     pub(super) fn new(metrics: &Metrics, node: &str) -> Self {
         let (part, takeovers) = (metrics.part(&catalog::AGENT_SYNC), Takeovers::new(cluster::now()));
-        Self { part, node: node.to_owned(), takeovers, traffic: Vec::new(), counted: None }
+        Self { part, node: node.to_owned(), takeovers, traffic: Vec::new(), counted: None, published: None }
     }
 
     /// The kernel matches the plan. `took` is set if that was a new one.
@@ -49,17 +51,23 @@ impl Figures {
         count: impl FnOnce() -> Vec<ServiceTraffic>,
     ) {
         let node = self.node.as_str();
+        let mut is_new = self.published.as_ref().is_none_or(|(old, count)| (old, *count) != (report, frontends));
+        if self.part.is_served() && self.counted.is_none_or(|counted| counted.elapsed() >= COUNT_EVERY) {
+            is_new |= std::mem::replace(&mut self.traffic, count()) != self.traffic;
+            self.counted = Some(Instant::now());
+        }
+        if !is_new {
+            return;
+        }
+        self.published = Some((report.clone(), frontends));
         self.part.publish(|samples| {
             samples.set(&catalog::FRONTENDS, &[node], frontends);
-            self.takeovers.observe(report.l2.as_ref().map_or(&[], |l2| &l2.holdings));
+            self.takeovers.observe(report.l2.as_ref().map_or(&[], |l2| &l2.holdings[..]));
             for (reason, count) in &self.takeovers.by_reason {
                 samples.set(&catalog::TAKEOVERS, &[node, reason], *count);
             }
             report.l2.iter().for_each(|l2| addresses(samples, node, l2));
             report.bgp.iter().flat_map(|bgp| &bgp.peerings).for_each(|one| peering(samples, node, one));
-            if self.counted.is_none_or(|counted| counted.elapsed() >= COUNT_EVERY) {
-                (self.traffic, self.counted) = (count(), Some(Instant::now()));
-            }
             self.traffic.iter().for_each(|service| traffic(samples, node, service));
         });
     }
@@ -84,7 +92,7 @@ impl Takeovers {
 }
 
 fn addresses(samples: &mut Samples, node: &str, report: &L2Report) {
-    for holding in &report.holdings {
+    for holding in report.holdings.iter() {
         samples.set(&catalog::HOLDER, &[node, &holding.address.to_string()], 1);
     }
     for conflict in &report.conflicts {

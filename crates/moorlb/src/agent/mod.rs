@@ -6,6 +6,7 @@ mod forwarder;
 pub(crate) mod host;
 mod l2;
 mod metrics;
+mod pace;
 mod reporter;
 pub(crate) mod state_dir;
 mod steer;
@@ -38,14 +39,15 @@ use forwarder::Forwarder;
 use host::Host;
 use l2::L2;
 use metrics::Figures;
+use pace::Pace;
 use reporter::Reporter;
 use state_dir::StateDir;
 use steer::Steerer;
 
 /// How often the host's listeners are read and the rules are checked.
 const TICK: Duration = Duration::from_millis(500);
-/// After an amendment the whole plan waits this many times what it costs, so churn spends a hundredth of the time on it.
-const WHOLE_PLAN_REST: u32 = 100;
+/// A plan needs several times the memory that is left of it afterwards.
+const TRIM_EVERY: Duration = Duration::from_secs(3);
 
 /// Every file that an agent may leave in its state directory.
 pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_FILE];
@@ -133,24 +135,22 @@ impl Agent {
     pub(crate) async fn run(mut self, mut shutdown: Shutdown) -> Result<()> {
         let mut tick = interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut delivery = self.plan();
-        // When the whole plan follows an amendment, and how long the last one took.
-        let (mut owed, mut cost) = (None, Duration::ZERO);
+        let (mut delivery, mut pace) = (self.plan(), Pace::new(Instant::now()));
+        let (mut untrimmed, mut trimmed) = (false, Instant::now());
         loop {
             self.figures.part.beat();
-            let was_synced = self.watches.is_synced();
-            let change = tokio::select! {
-                change = self.watches.changed() => {
+            let (was_synced, mut change) = (self.watches.is_synced(), Change::Nothing);
+            let urgent = tokio::select! {
+                watched = self.watches.changed() => {
                     self.cache.mark_stale();
-                    change?
+                    change = watched?;
+                    !was_synced
                 }
-                _ = tick.tick() => {
-                    Change::when(self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)))
-                }
-                replan = self.l2.changed() => Change::when(replan?),
-                () = self.bgp.changed() => Change::Nothing,
-                () = self.steerer.changed() => Change::Anything,
-                () = sleep_until(owed.unwrap_or_else(Instant::now)), if owed.is_some() => Change::Anything,
+                _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
+                replan = self.l2.changed() => replan?,
+                () = self.bgp.changed() => false,
+                () = self.steerer.changed() => true,
+                () = sleep_until(pace.due().unwrap_or_else(Instant::now)), if pace.due().is_some() => true,
                 () = shutdown.requested() => break,
             };
             if self.watches.is_synced() && !was_synced {
@@ -159,22 +159,25 @@ impl Agent {
             if !self.informed {
                 continue;
             }
-            let started = Instant::now();
-            if let Change::Endpoints(services) = &change
-                && let Some(amended) = self.amend(&delivery, services)
-            {
-                let due = if self.can_move_addresses(services) { started } else { started + cost * WHOLE_PLAN_REST };
-                (delivery, owed) = (amended, Some(owed.map_or(due, |owed: Instant| owed.min(due))));
-            } else if change != Change::Nothing {
+            let (started, before) = (Instant::now(), Arc::clone(&delivery));
+            self.absorb(&change, &mut delivery, &mut pace);
+            if urgent || (pace.is_outdated() && pace.due().is_some_and(|due| due <= started)) {
                 delivery = self.plan();
-                (owed, cost) = (None, started.elapsed());
+                pace.planned(started, Instant::now());
             }
+            let is_new = !Arc::ptr_eq(&before, &delivery);
+            drop(before);
             self.steerer.apply(|| self.forwarder.apply(&delivery))?;
             self.l2.announce();
             self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
-            self.figures.applied((change != Change::Nothing).then(|| started.elapsed()));
+            self.figures.applied(is_new.then(|| started.elapsed()));
             self.report(&delivery);
             self.cache.save_if_due(self.watches.snapshot());
+            untrimmed |= is_new;
+            if untrimmed && !is_new && trimmed.elapsed() > TRIM_EVERY {
+                moorlb_kernel::heap::trim();
+                (untrimmed, trimmed) = (false, Instant::now());
+            }
         }
         self.bgp.stop().await;
         if self.informed {
@@ -215,6 +218,23 @@ impl Agent {
         delivery.pod_networks.extend(&self.options.pod_networks);
         delivery.aggregates = self.bgp.aggregates();
         Arc::new(delivery)
+    }
+
+    /// Amends the delivery where that will do, and says how soon a whole plan must follow.
+    fn absorb(&mut self, change: &Change, delivery: &mut Arc<Delivery>, pace: &mut Pace) {
+        match change {
+            Change::Nothing => {}
+            Change::Remarks => pace.at_leisure(Instant::now()),
+            Change::Endpoints(changed) if !pace.is_outdated() => {
+                let Some(amended) = self.amend(delivery, changed) else { return pace.promptly() };
+                *delivery = amended;
+                match self.can_move_addresses(changed) {
+                    true => pace.at_once(Instant::now()),
+                    false => pace.at_leisure(Instant::now()),
+                }
+            }
+            Change::Endpoints(_) | Change::Anything => pace.promptly(),
+        }
     }
 
     /// A short cut to the same forwarding as [`Self::plan`]'s. What layer 2 does waits for the next whole plan.

@@ -7,7 +7,9 @@ use moorlb_plan::{Key, Snapshot};
 #[derive(Debug, PartialEq)]
 pub(crate) enum Change {
     Nothing,
-    /// Only the endpoints of these Services: by far the most frequent change.
+    /// Only what the controller has said of a Service, or what an agent has found: nobody forwards by it.
+    Remarks,
+    /// The endpoints of these Services, by far the most frequent change, and perhaps remarks.
     Endpoints(BTreeSet<Key>),
     Anything,
 }
@@ -17,9 +19,19 @@ impl Change {
         if changed { Self::Anything } else { Self::Nothing }
     }
 
+    /// `essence` leaves the remarks out.
+    pub(super) fn between<T: PartialEq, E: PartialEq>(old: Option<&T>, new: Option<&T>, essence: fn(&T) -> E) -> Self {
+        match old == new {
+            true => Self::Nothing,
+            false if old.map(essence) == new.map(essence) => Self::Remarks,
+            false => Self::Anything,
+        }
+    }
+
     pub(super) fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Nothing, change) | (change, Self::Nothing) => change,
+            (Self::Remarks, change) | (change, Self::Remarks) => change,
             (Self::Endpoints(mut services), Self::Endpoints(more)) => {
                 services.extend(more);
                 Self::Endpoints(services)
@@ -50,6 +62,8 @@ mod tests {
     #[test]
     fn changes_add_up() {
         assert_eq!(Change::Nothing.and(endpoints(&["a"])).and(endpoints(&["b"])), endpoints(&["a", "b"]));
+        assert_eq!(Change::Remarks.and(Change::Nothing), Change::Remarks);
+        assert_eq!(Change::Remarks.and(endpoints(&["a"])), endpoints(&["a"]));
         assert_eq!(endpoints(&["a"]).and(Change::Anything).and(Change::Nothing), Change::Anything);
     }
 

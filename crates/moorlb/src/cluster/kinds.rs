@@ -7,9 +7,10 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, ResourceExt};
 use moorlb_api::report::NodeReportStatus;
+use moorlb_api::steer::{SteerReport, Uplink};
 use moorlb_api::{AddressPool, BgpPeer, Labels, NodeReport, names};
 use moorlb_plan::bgp::Peer;
-use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice};
+use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice, Status};
 use moorlb_plan::{Key, Snapshot};
 
 use super::watch::Kind;
@@ -37,7 +38,13 @@ macro_rules! kind {
 }
 
 kind!(core::Service => services: Key, Service,
-    |service| Key::of(&service.metadata), Some(Service::from(service)).filter(Service::is_relevant));
+    |service| Key::of(&service.metadata), Some(Service::from(service)).filter(Service::is_relevant),
+fn change(old: Option<&Service>, new: Option<&Service>) -> Change {
+    Change::between(old, new, |service| {
+        let status = Status { assignment: service.status.assignment.clone(), ..Status::default() };
+        Service { resource_version: String::new(), status, ..service.clone() }
+    })
+});
 
 kind!(EndpointSlice => slices: Key, Slice, |slice| Key::of(&slice.metadata), Slice::of(slice),
 const LABELS: &str = "!service.kubernetes.io/headless";
@@ -65,7 +72,11 @@ fn change(old: Option<&NodeReportStatus>, new: Option<&NodeReportStatus>) -> Cha
         report.steer.iter_mut().for_each(|steer| steer.traffic.clear());
         report
     };
-    Change::when(old.map(uncounted) != new.map(uncounted))
+    Change::between(old.map(uncounted).as_ref(), new.map(uncounted).as_ref(), |report| {
+        let uplink = |link: &Uplink| (link.name.clone(), link.mac.clone(), link.addresses.clone());
+        let steer = |steer: &SteerReport| (steer.problem.clone(), Vec::from_iter(steer.links.iter().map(uplink)));
+        (report.l2.as_ref().map(|l2| l2.links.clone()), report.steer.as_ref().map(steer))
+    })
 });
 
 impl Kind for Lease {

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use crate::cluster::request;
 use crate::cluster::status::as_moorlb;
 
-const PAUSE: Duration = Duration::from_millis(250);
+const PAUSE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(2);
 
 /// A status that differs from the one stored on a cluster-scoped object.

@@ -102,6 +102,10 @@ impl Part {
         self.syncs.1.observe(elapsed.as_secs_f64());
     }
 
+    pub(crate) fn is_served(&self) -> bool {
+        self.served
+    }
+
     /// Replaces the part's figures. It costs nothing unless they are served.
     pub(crate) fn publish(&self, fill: impl FnOnce(&mut Samples)) {
         if self.served {

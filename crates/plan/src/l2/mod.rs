@@ -34,7 +34,7 @@ impl<'a> Lan<'a> {
         let mut lan = Self { snapshot, wiring, holdings: HashMap::new(), conflicts: HashMap::new() };
         for (node, report) in snapshot.reports.iter().filter(|(node, _)| snapshot.agents.contains_key(*node)) {
             let Some(report) = &report.l2 else { continue };
-            for holding in &report.holdings {
+            for holding in report.holdings.iter() {
                 // A holder that dies leaves its report behind.
                 let known = lan.holdings.entry(holding.address).or_insert((node, holding));
                 if (holding.term, &holding.since) > (known.1.term, &known.1.since) {

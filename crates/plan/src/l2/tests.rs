@@ -202,7 +202,7 @@ fn only_a_link_without_the_default_route_gets_a_return_path() {
 fn the_later_term_outweighs_a_dead_holders_report() {
     let mut cluster = Cluster::new(&[]);
     for (node, term) in [("a", 1), ("b", 3), ("c", 2)] {
-        cluster.report(node).holdings = vec![from_value(json!({"address": "192.0.2.240", "term": term})).unwrap()];
+        cluster.report(node).holdings = from_value(json!([{"address": "192.0.2.240", "term": term}])).unwrap();
     }
     assert_eq!(Lan::of(&cluster.0).holder([192, 0, 2, 240].into()), Some("b"));
 }

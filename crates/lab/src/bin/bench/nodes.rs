@@ -18,27 +18,29 @@ pub(crate) fn run(options: &Options) {
     let lab = Lab::builder(&options.moorlb).kube_proxy(KubeProxy::Nftables).start();
     lab.start_moorlb();
     lab.pod("web-1", "web", lab.node(1)).port(9011).start();
-    first_answers(&lab, if options.quick { 5 } else { 30 });
+    first_answers(&lab, if options.quick { 5 } else { 20 });
     idle_cost(&lab, Duration::from_secs(if options.quick { 2 } else { 15 }));
     reactions(&lab, if options.quick { 2 } else { 10 });
 }
 
-/// Times both products on the same Services: MoorLB at the node's address, kube-proxy at the NodePort.
+/// Times MoorLB at the node's address and kube-proxy at the NodePort, each while the other is paused: they share cores.
 fn first_answers(lab: &Lab, rounds: u16) {
+    let proxies: Vec<_> = lab.nodes().iter().map(|node| node.daemon("kube-proxy")).collect();
+    let moorlb: Vec<_> = lab.nodes().iter().map(|node| lab.agent(node)).chain([lab.controller()]).collect();
     let (mut ours, mut theirs) = (Samples::default(), Samples::default());
-    let entry = lab.node(0).addresses().v4;
-    for round in 0..rounds {
+    for round in 0..2 * rounds {
+        let (port, node_port) = (9100 + round, 30100 + round);
+        let (samples, paused, asked) =
+            if round % 2 == 0 { (&mut ours, &proxies, port) } else { (&mut theirs, &moorlb, node_port) };
         // kube-proxy syncs at most once a second; this keeps each round clear of the one before.
         sleep(Duration::from_millis(1200));
-        let (port, node_port) = (9100 + round, 30100 + round);
         let mut service = lab.service(&format!("web-{round}")).app("web").tcp(port, 9011).object().clone();
         service["spec"]["ports"][0]["nodePort"] = node_port.into();
+        paused.iter().for_each(Daemon::pause);
         let start = Instant::now();
-        std::thread::scope(|scope| {
-            scope.spawn(|| ours.push_ms(first_answer(lab, (entry, port).into()) - start));
-            scope.spawn(|| theirs.push_ms(first_answer(lab, (entry, node_port).into()) - start));
-            lab.api().create(&service);
-        });
+        lab.api().create(&service);
+        samples.push_ms(first_answer(lab, (lab.node(0).addresses().v4, asked).into()) - start);
+        paused.iter().for_each(Daemon::resume);
     }
 
     let mut table = Table::new(&["Service created to first answer", "median ms", "90% ms", "worst ms"]);

@@ -26,6 +26,8 @@ use super::watchman::Watchman;
 use super::{Observed, set};
 
 const RETRY: Duration = Duration::from_secs(2);
+/// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
+const PUBLISHING_REST: u32 = 20;
 
 pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,
@@ -57,7 +59,7 @@ impl Worker {
 
     pub(super) async fn run(mut self) {
         let (mut deadline, mut published) = (None, (0, BTreeSet::new()));
-        let mut retry_at = Instant::now();
+        let (mut retry_at, mut rested, mut stale) = (Instant::now(), Instant::now(), false);
         loop {
             let rearrange = tokio::select! {
                 change = self.duties.changed() => if change.is_ok() { true } else { return },
@@ -65,6 +67,7 @@ impl Worker {
                 Ok(()) = self.links.changed() => true,
                 () = sleep_until(retry_at), if self.problem.is_some() || self.key.borrow().is_none() => true,
                 () = sleep_until(self.started + deadline.unwrap_or_default()), if deadline.is_some() => false,
+                () = sleep_until(rested), if stale => false,
                 () = poll_fn(|context| poll_arrival(&self.segments, &self.watchman, context)) => false,
             };
             let now = self.started.elapsed();
@@ -74,9 +77,14 @@ impl Worker {
             }
             deadline = self.exchange(now);
             let state = (elections(&self.segments).map(|(_, one)| one.changes()).sum::<u64>(), self.watchman.silent());
-            if rearrange || state != published {
-                published = state;
+            stale |= rearrange || state != published;
+            // Forwarding waits for news of silent nodes and of links, but not for the holdings.
+            let is_urgent =
+                state.1 != published.1 || (rearrange && *self.links.borrow() != self.observed.borrow().links);
+            if stale && (is_urgent || Instant::now() >= rested) {
+                let started = Instant::now();
                 self.publish();
+                (published, stale, rested) = (state, false, started + started.elapsed() * PUBLISHING_REST);
             }
         }
     }
@@ -171,7 +179,7 @@ impl Worker {
         if silent != self.observed.borrow().silent {
             tracing::info!(?silent, "the nodes that do not answer have changed");
         }
-        set(&self.observed, Observed { links, silent, holdings, conflicts, problem });
+        set(&self.observed, Observed { links, silent, holdings: holdings.into(), conflicts, problem });
         set(&self.store, self.saved.clone());
     }
 }

@@ -31,7 +31,8 @@ impl Cluster {
     pub(super) fn start(options: &Options, nodes: usize) -> Self {
         let lab = Lab::builder(&options.moorlb).nodes(4).start();
         lab.start_controller(&[]);
-        (0..3).for_each(|node| drop(lab.start_agent(lab.node(node), &[])));
+        // As installed, with metrics.
+        (0..3).for_each(|node| drop(lab.start_agent(lab.node(node), &["--metrics-address", "127.0.0.1:7474"])));
         let real = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1", "node2", "node3"]});
         lab.api().apply_value(&json!({
             "apiVersion": "moorlb.io/v1beta1", "kind": "AddressPool", "metadata": {"name": "crowd"},

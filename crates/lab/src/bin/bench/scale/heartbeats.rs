@@ -4,8 +4,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use moorlb_lab::stats::{Samples, Table};
-use moorlb_lab::{Lab, Node};
+use moorlb_lab::{Lab, Node, equal, within};
 
+use super::cluster::PATIENCE;
 use crate::Options;
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -21,17 +22,18 @@ pub(super) fn run(options: &Options) {
     let mut running = 0;
     for &size in sizes {
         let new = &lab.nodes()[std::mem::replace(&mut running, size)..size];
-        for node in new {
-            lab.start_agent(node, &[]);
-            lab.pod(node.name(), "web", node).port(8080).start();
-        }
-        for (node, number) in new.iter().flat_map(|node| (0..SERVICES_EACH).map(move |number| (node, number))) {
-            lab.service(&format!("{}-{number}", node.name()))
-                .app("web")
-                .family("IPv4")
-                .tcp(80, 8080)
-                .apply()
-                .wait_until_ready();
+        new.iter().for_each(|node| drop(lab.start_agent(node, &[])));
+        within(PATIENCE, "every agent has probed every other", || {
+            let reports = lab.api().list("NodeReport");
+            let reached =
+                reports.iter().filter_map(|one| one["status"]["steer"]["links"][0]["ipv4"]["direct"].as_array());
+            equal(reached.map(Vec::len).sum::<usize>(), size * (size - 1))
+        });
+        new.iter().for_each(|node| drop(lab.pod(node.name(), "web", node).port(8080).start()));
+        let names = new.iter().flat_map(|node| (0..SERVICES_EACH).map(|number| format!("{}-{number}", node.name())));
+        let services = names.map(|name| lab.service(&name).app("web").family("IPv4").tcp(80, 8080).apply());
+        for service in services.collect::<Vec<_>>() {
+            within(PATIENCE, "the Service is ready", || service.condition().ready);
         }
         sleep(PERIOD);
         let rates = rates(&lab, &lab.nodes()[..size]);

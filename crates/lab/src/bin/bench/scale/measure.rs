@@ -46,6 +46,7 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
     eprintln!("{services} Services have addresses");
 
     let idle = idle(cluster, options);
+    eprintln!("an idle agent takes {:.2}% of a core and {:.1} MiB", idle.agent_percent, mib(&agent));
     let rounds = if options.quick { 20 } else { 100 };
     let change = changes(cluster, node, cluster.frontend(0), rounds, Duration::from_millis(200));
     let (agent_mib, controller_mib) = (mib(&agent), mib(&lab.controller()));
