@@ -2,6 +2,7 @@
 
 use crate::lan::{Dice, Lan, floating, ms};
 
+#[expect(clippy::disallowed_methods, reason = "the test may be asked for a longer run")]
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("ELECTION_SCHEDULES").map_or(1000, |count| count.parse().expect("a number of schedules"))
 }

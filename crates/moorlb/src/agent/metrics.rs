@@ -12,8 +12,10 @@ use moorlb_api::steer::ServiceTraffic;
 use crate::cluster;
 use crate::metrics::{Metrics, Part, Samples, catalog};
 
-/// Reading the kernel's counters takes a system call for each Service.
+/// Reading the kernel's counters takes a system call for each Service, so thousands are read less often.
 const COUNT_EVERY: Duration = Duration::from_secs(5);
+const COUNT_EVERY_PER_FRONTEND: Duration = Duration::from_millis(3);
+const COUNT_AT_LEAST_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) struct Figures {
     pub(super) part: Part,
@@ -52,7 +54,8 @@ impl Figures {
     ) {
         let node = self.node.as_str();
         let mut is_new = self.published.as_ref().is_none_or(|(old, count)| (old, *count) != (report, frontends));
-        if self.part.is_served() && self.counted.is_none_or(|counted| counted.elapsed() >= COUNT_EVERY) {
+        let period = (COUNT_EVERY_PER_FRONTEND * frontends as u32).clamp(COUNT_EVERY, COUNT_AT_LEAST_EVERY);
+        if self.part.is_served() && self.counted.is_none_or(|counted| counted.elapsed() >= period) {
             is_new |= std::mem::replace(&mut self.traffic, count()) != self.traffic;
             self.counted = Some(Instant::now());
         }

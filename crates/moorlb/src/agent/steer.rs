@@ -191,6 +191,9 @@ impl Steerer {
     /// The current counters of every Service that has had traffic.
     pub(super) fn traffic(&self, snapshot: &Snapshot) -> Vec<ServiceTraffic> {
         let totals = self.stage.as_ref().map(Steer::traffic).unwrap_or_default();
+        if totals.is_empty() {
+            return Vec::new();
+        }
         let entry = |service: &Service| {
             let kernel::Traffic { packets, bytes, connections } = *totals.get(&steer::counter(service))?;
             Some(ServiceTraffic { service: service.key.to_string(), connections, packets, bytes })

@@ -28,7 +28,7 @@ pub(crate) trait Kind:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
     type Key: Ord + Send + 'static;
-    type Value: PartialEq + Send + 'static;
+    type Value: Clone + PartialEq + Send + 'static;
     /// A label selector.
     const LABELS: &str = "";
 
@@ -168,7 +168,7 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
     let kind = K::kind(&()).into_owned();
     let config = watcher::Config::default().labels(K::LABELS).timeout(SECONDS).page_size(PAGE);
     let mut events = watcher::watcher(api, config).boxed();
-    let (mut listing, mut listed, mut reached, mut failures) = (BTreeMap::new(), false, true, 0);
+    let (mut listing, mut listed, mut reached, mut failures) = (Vec::new(), false, true, 0);
     let mut last_failure = tokio::time::Instant::now();
     while let Some(event) = events.next().await {
         let update = match event {
@@ -178,11 +178,11 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
             }
             Ok(Event::InitApply(object)) => {
                 let (key, value) = object.entry();
-                listing.extend(value.map(|value| (key, value)));
+                listing.extend(value.as_ref().map(|value| (key, compact(value))));
                 continue;
             }
             Ok(Event::InitDone) => {
-                let table = std::mem::take(&mut listing);
+                let table: BTreeMap<_, _> = std::mem::take(&mut listing).into_iter().collect();
                 listed = true;
                 let replace = Box::new(|snapshot: &mut Snapshot| {
                     Change::when(std::mem::replace(K::table(snapshot), table) != *K::table(snapshot))
@@ -219,11 +219,16 @@ fn edit<K: Kind>((key, value): (K::Key, Option<K::Value>)) -> Update {
         let table = K::table(snapshot);
         let change = K::change(table.get(&key), value.as_ref());
         match value {
-            Some(value) => table.insert(key, value),
+            Some(value) => table.insert(key, compact(&value)),
             None => table.remove(&key),
         };
         change
     }))
+}
+
+/// A trimmed value still has the room of the whole object's lists and strings. Its copy has none to spare.
+fn compact<T: Clone>(value: &T) -> T {
+    value.clone()
 }
 
 pub(super) fn api_error(error: watcher::Error) -> ApiError {

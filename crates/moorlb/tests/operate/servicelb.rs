@@ -24,7 +24,7 @@ fn set_k3s_flags(lab: &Lab, flags: Value) {
 
 /// Starts from a cluster without MoorLB, and ends with MoorLB running.
 pub(crate) fn migration(lab: &Lab) {
-    let (api, nodes) = (lab.api(), [lab.node(0).addresses().v4.into(), lab.node(1).addresses().v4.into()]);
+    let (api, nodes) = (lab.api(), [lab.node(0).addresses().v4, lab.node(1).addresses().v4]);
     let service = |name: &str, port, finalizers: Value| {
         let service = lab.service(name).app("web").family("IPv4").tcp(port, POD_PORT).apply();
         service.patch(json!({"metadata": {"finalizers": finalizers}}));

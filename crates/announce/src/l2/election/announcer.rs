@@ -9,8 +9,9 @@ use crate::l2::agenda::Agenda;
 use crate::l2::neighbor::Message;
 use crate::l2::{Time, millis};
 
-/// The pauses after each announcement; the last one repeats.
-const PAUSES: [Duration; 4] = [millis(200), millis(1000), millis(2000), millis(30_000)];
+/// The pauses after the first announcements, and after each further one.
+const PAUSES: [Duration; 3] = [millis(200), millis(1000), millis(2000)];
+const REPEAT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub(super) struct Announcer {
@@ -49,7 +50,12 @@ impl Announcer {
         for address in self.agenda.take_due(now) {
             let series = self.series.entry(address).or_default();
             out.tell(Message::announcements(out.mac, address));
-            self.agenda.set(address, now + PAUSES[series.sent.min(PAUSES.len() - 1)]);
+            let next = match PAUSES.get(series.sent) {
+                Some(pause) => now + *pause,
+                // On a whole second, so that a thousand addresses wake this node and its neighbours only 30 times.
+                None => Duration::from_secs((now + REPEAT).as_secs()),
+            };
+            self.agenda.set(address, next);
             series.sent += 1;
         }
     }

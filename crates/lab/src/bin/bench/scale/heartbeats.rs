@@ -14,11 +14,17 @@ const PERIOD: Duration = Duration::from_secs(10);
 const SERVICES_EACH: usize = 3;
 
 pub(super) fn run(options: &Options) {
-    let sizes: &[usize] = if options.quick { &[5, 10] } else { &[10, 25, 50] };
+    let sizes: &[usize] = if options.quick { &[5, 10] } else { &[10, 50] };
     let lab = Lab::builder(&options.moorlb).nodes(sizes[sizes.len() - 1] as u8).start();
     lab.start_controller(&[]);
     lab.api().apply("{apiVersion: moorlb.io/v1beta1, kind: AddressPool, metadata: {name: lan}, spec: {addresses: [192.0.2.64-192.0.2.254]}}");
-    let mut table = Table::new(&["agents", "frames a second from each node: median", "most"]);
+    let mut table = Table::new(&[
+        "agents",
+        "heartbeat frames a second: median node",
+        "busiest",
+        "probes and their answers: median node",
+        "busiest",
+    ]);
     let mut running = 0;
     for &size in sizes {
         let new = &lab.nodes()[std::mem::replace(&mut running, size)..size];
@@ -36,23 +42,25 @@ pub(super) fn run(options: &Options) {
             within(PATIENCE, "the Service is ready", || service.condition().ready);
         }
         sleep(PERIOD);
-        let rates = rates(&lab, &lab.nodes()[..size]);
-        table.row(&[&size, &format!("{:.0}", rates.median()), &format!("{:.0}", rates.max())]);
+        let [heartbeats, probes] = rates(&lab, &lab.nodes()[..size]);
+        let cells =
+            [heartbeats.median(), heartbeats.max(), probes.median(), probes.max()].map(|rate| format!("{rate:.0}"));
+        table.row(&[&size, &cells[0], &cells[1], &cells[2], &cells[3]]);
     }
     println!("Heartbeats and probes, with a pod on every node and {SERVICES_EACH} Services for each:\n\n{table}");
 }
 
-/// Counts at the switch everything but TCP, which is the API's traffic.
-fn rates(lab: &Lab, nodes: &[Node]) -> Samples {
+/// Counts at the switch what each node sends: heartbeats, and all else but TCP, which is the API's traffic.
+fn rates(lab: &Lab, nodes: &[Node]) -> [Samples; 2] {
     let switch = lab.lan().switch();
-    let counters: String = nodes.iter().map(|node| format!("iifname {} counter\n", node.link().port)).collect();
+    let rule =
+        |node: &Node| format!("iifname {0} ether type 0x88b5 counter accept\niifname {0} counter\n", node.link().port);
+    let counters: String = nodes.iter().map(rule).collect();
     switch.nft(&format!(
         "table bridge count {{\nchain in {{\ntype filter hook prerouting priority 0\nmeta l4proto tcp accept\n{counters}}}\n}}"
     ));
     sleep(PERIOD);
     let listing = switch.sh("nft list table bridge count && nft delete table bridge count");
-    let mut rates = Samples::default();
     let counts = listing.split("packets ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse::<f64>().ok());
-    counts.for_each(|count| rates.push(count / PERIOD.as_secs_f64()));
-    rates
+    [0, 1].map(|kind| counts.clone().skip(kind).step_by(2).map(|count| count / PERIOD.as_secs_f64()).collect())
 }

@@ -46,7 +46,6 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
     eprintln!("{services} Services have addresses");
 
     let idle = idle(cluster, options);
-    eprintln!("an idle agent takes {:.2}% of a core and {:.1} MiB", idle.agent_percent, mib(&agent));
     let rounds = if options.quick { 20 } else { 100 };
     let change = changes(cluster, node, cluster.frontend(0), rounds, Duration::from_millis(200));
     let (agent_mib, controller_mib) = (mib(&agent), mib(&lab.controller()));
@@ -99,7 +98,7 @@ fn all_addressed(cluster: &Cluster, start: Instant) -> f64 {
 }
 
 pub(super) fn idle(cluster: &Cluster, options: &Options) -> Idle {
-    let (lab, period) = (&cluster.lab, Duration::from_secs(if options.quick { 5 } else { 20 }));
+    let (lab, period) = (&cluster.lab, Duration::from_secs(if options.quick { 5 } else { 30 }));
     let writes = || lab.writes().iter().filter(|write| write.resource != "leases").count();
     within(Duration::from_secs(120), "the writes dry up", || {
         let before = writes();
