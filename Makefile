@@ -3,7 +3,6 @@
 export PATH := /var/cache/moorlb-lab/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 # Most end-to-end tests start a cluster of their own.
 export RUST_TEST_THREADS ?= 3
-export INSTA_WORKSPACE_ROOT := $(CURDIR)
 
 ifneq ($(shell id -u),0)
 AS_ROOT := --config "target.'cfg(unix)'.runner = 'sudo -E'"
