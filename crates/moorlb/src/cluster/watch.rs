@@ -168,7 +168,7 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
     let kind = K::kind(&()).into_owned();
     let config = watcher::Config::default().labels(K::LABELS).timeout(SECONDS).page_size(PAGE);
     let mut events = watcher::watcher(api, config).boxed();
-    let (mut listing, mut listed, mut reached, mut failures) = (Vec::new(), false, true, 0);
+    let (mut listing, mut listed, mut failures) = (Vec::new(), false, 0);
     let mut last_failure = tokio::time::Instant::now();
     while let Some(event) = events.next().await {
         let update = match event {
@@ -193,11 +193,9 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
             Ok(Event::Delete(object)) => edit::<K>((object.entry().0, None)),
             Err(error) => {
                 let error = name_missing_crd::<K>(api_error(error));
-                // An API server that is just starting refuses everything for a moment.
-                if !listed && reached && error.is_permanent() {
+                if !listed && error.is_fatal() {
                     Update::Refused(error)
                 } else {
-                    reached &= !matches!(error, ApiError::Unreachable(_));
                     failures = if last_failure.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
                     last_failure = tokio::time::Instant::now();
                     if failures % 30 == 2 {
@@ -237,7 +235,7 @@ pub(super) fn api_error(error: watcher::Error) -> ApiError {
         | watcher::Error::WatchStartFailed(error)
         | watcher::Error::WatchFailed(error) => error.into(),
         watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
-        other => ApiError::Unreachable(other.to_string()),
+        other => ApiError::unreachable(other.to_string()),
     }
 }
 

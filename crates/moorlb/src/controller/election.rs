@@ -47,7 +47,7 @@ impl Election {
         loop {
             match self.claim().await {
                 Ok(true) => return Ok(()),
-                Err(error) if error.is_permanent() && self.observed.is_none() => return Err(error),
+                Err(error) if error.is_fatal() && self.observed.is_none() => return Err(error),
                 Err(error) => tracing::debug!(%error, "cannot claim the lead"),
                 Ok(false) => {}
             }
