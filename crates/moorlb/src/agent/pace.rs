@@ -8,6 +8,8 @@ use tokio::time::Instant;
 const PROMPT_REST: u32 = 4;
 /// For changes that the kernel has already, or does not need: a hundredth of the time.
 const LEISURELY_REST: u32 = 100;
+/// A plan that was interrupted by a pause of the process must not bring a rest many times as long.
+const HIGHEST_COST: Duration = Duration::from_millis(200);
 
 pub(super) struct Pace {
     /// When the last whole plan was finished, and how long it took.
@@ -23,7 +25,7 @@ impl Pace {
     }
 
     pub(super) fn planned(&mut self, started: Instant, now: Instant) {
-        *self = Self { last: (now, now - started), due: None, outdated: false };
+        *self = Self { last: (now, HIGHEST_COST.min(now - started)), due: None, outdated: false };
     }
 
     pub(super) fn at_once(&mut self, now: Instant) {
@@ -67,5 +69,14 @@ mod tests {
         assert_eq!((pace.due(), pace.is_outdated()), (Some(start + cost * 101), false));
         pace.promptly();
         assert_eq!((pace.due(), pace.is_outdated()), (Some(start + cost * 5), true));
+    }
+
+    #[test]
+    fn a_pause_during_a_plan_delays_the_next_by_less_than_a_second() {
+        let (start, pause) = (Instant::now(), Duration::from_secs(60));
+        let mut pace = Pace::new(start);
+        pace.planned(start, start + pause);
+        pace.promptly();
+        assert!(pace.due().is_some_and(|due| due < start + pause + Duration::from_secs(1)));
     }
 }

@@ -38,6 +38,9 @@ use moves::Moves;
 use resources::ResourceWriter;
 pub(crate) use services::{Role, ServiceWriter};
 
+/// Between two plans, even if the process was paused during the first.
+const LONGEST_REST: Duration = Duration::from_secs(3);
+
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct Options {
@@ -108,7 +111,7 @@ async fn first_contact(cluster: &Cluster, options: Options) -> Result<Settings, 
     let ip_mode_supported = loop {
         match check().await {
             Ok(supported) => break supported,
-            Err(error) if error.is_permanent() => return Err(error),
+            Err(error) if error.is_fatal() => return Err(error),
             Err(error) if failures.is_multiple_of(30) => tracing::warn!(%error, "waiting"),
             Err(_) => {}
         }
@@ -166,7 +169,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
                 temporary = plan.is_temporary;
                 services.want(snapshot, plan.services, now);
                 // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
-                (stale, rested) = (false, started + started.elapsed() * 4);
+                (stale, rested) = (false, started + LONGEST_REST.min(started.elapsed() * 4));
             }
         }
     }

@@ -129,7 +129,7 @@ impl Edge {
                     let started = Instant::now();
                     self.reconcile();
                     // Under churn, planning takes at most a quarter of a processor from the traffic.
-                    (stale, rested) = (false, started + started.elapsed() * 4);
+                    (stale, rested) = (false, started + Duration::from_secs(3).min(started.elapsed() * 4));
                 }
             }
         }

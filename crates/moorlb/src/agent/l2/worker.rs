@@ -28,6 +28,7 @@ use super::{Observed, set};
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
 const PUBLISHING_REST: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_millis(500);
 
 pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,
@@ -84,7 +85,8 @@ impl Worker {
             if stale && (is_urgent || Instant::now() >= rested) {
                 let started = Instant::now();
                 self.publish();
-                (published, stale, rested) = (state, false, started + started.elapsed() * PUBLISHING_REST);
+                (published, stale, rested) =
+                    (state, false, started + LONGEST_REST.min(started.elapsed() * PUBLISHING_REST));
             }
         }
     }
