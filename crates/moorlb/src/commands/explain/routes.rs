@@ -39,7 +39,13 @@ pub(super) fn find(facts: &Facts, only: Option<&str>) -> Vec<Announcement> {
         for address in assignment.confirmed() {
             let standing = routing.standing(service, assignment, address, node);
             let routes = standing.routes.into_iter().map(|(peer, prefix)| Route { peer: peer.to_owned(), prefix });
-            let why_not = standing.silence.as_ref().map(Silence::to_string);
+            let why_not = standing.silence.map(|silence| match silence {
+                // A Service's condition names only the first few.
+                Silence::Down(causes) => {
+                    text::join(causes.iter().map(|(peer, cause)| format!("BGPPeer {peer}: {cause}")))
+                }
+                other => other.to_string(),
+            });
             found.push(Announcement { node: node.name.clone(), address, routes: routes.collect(), why_not });
         }
     }
