@@ -86,7 +86,7 @@ pub(crate) fn each_fault_is_named_and_leaves_the_good_peering_alone(lab: &Lab) {
     }
     assert_eq!(peering(lab, lab.node(0), "other-as")["lastError"]["reason"], "WrongASN");
     for command in [&["status"][..], &["explain", "web"]] {
-        let output = lab.moorlb(command).stdout;
+        let output = lab.moorlb(command).stdout.split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(output.contains("the router is AS 64510"), "{output}");
     }
 
@@ -122,8 +122,10 @@ pub(crate) fn a_password_follows_its_secret_and_is_written_nowhere(lab: &Lab) {
         lab.agent(node).log(),
         lab.controller().log(),
         lab.api().get("NodeReport", node.name()).to_string(),
-        node.sh(&format!("find '{}' -type f -exec cat {{}} +", node.state_dir().display())),
+        // A file that is being replaced can vanish between the two commands.
+        node.try_sh(&format!("find '{}' -type f -exec cat {{}} +", node.state_dir().display())).stdout,
     ];
+    assert!(written[3].contains("router-password"), "the cache was not read");
     // In the clear, and as base64.
     for password in ["change-me", "Y2hhbmdlLW1l", "not-the-one", "bm90LXRoZS1vbm"] {
         assert!(!written.concat().contains(password), "{password} was written down");

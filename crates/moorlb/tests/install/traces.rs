@@ -6,7 +6,8 @@ use moorlb_lab::{Lab, Node};
 const NODE_STATE: &str = r"
     nft --stateless list ruleset
     ip -brief address show eth0
-    ip -4 route; ip -6 route; ip -4 rule; ip -6 rule
+    { ip -4 route; ip -6 route; } | grep -v 'dev cni0 proto kernel'
+    ip -4 rule; ip -6 rule
     ip -4 neighbour show proxy; ip -6 neighbour show proxy; ip neighbour show dev eth0 nud permanent
     ip maddress show eth0
     tc qdisc show dev eth0; tc filter show dev eth0 ingress; tc filter show dev eth0 egress

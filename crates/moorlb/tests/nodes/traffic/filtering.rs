@@ -23,6 +23,13 @@ pub(super) fn source_ranges_admit_only_those_listed(lab: &Lab) {
     ];
     for (ranges, admitted) in steps {
         service.patch(json!({"spec": {"loadBalancerSourceRanges": ranges}}));
+        // On a busy machine a timeout alone does not show that the ranges are in force.
+        if admitted.contains(&false) {
+            let first = ranges[0].as_str().and_then(|range| range.split('/').next()).unwrap();
+            for node in lab.nodes() {
+                eventually("the node has the ranges", || node.nft("list set ip moorlb allowed_tcp").contains(first));
+            }
+        }
         // Side by side, since each barred client costs a timeout.
         std::thread::scope(|scope| {
             for (client, admitted) in clients.into_iter().zip(admitted) {
