@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use moorlb_lab::{Host, Lab, eventually};
+use moorlb_lab::{Host, Lab, eventually, json};
 
 use crate::{show_moorlb, step};
 
@@ -29,6 +29,8 @@ pub(crate) fn show(lab: &Lab) {
     show_moorlb(lab, &["status"]);
     show_moorlb(lab, &["explain", "web-too"]);
     rival.delete();
+    // In its first minute it would move to a pool that a later step adds.
+    web.patch(json!({"metadata": {"annotations": {"moorlb.io/pool": "nodes"}}}));
 }
 
 /// The command and its answer on one line, once there is an answer.
