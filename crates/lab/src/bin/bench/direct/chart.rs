@@ -14,9 +14,9 @@ pub(super) fn draw(series: [&Costs; 2]) -> String {
     let height = 70 + 44 * paths.clone().count();
     let mut lines = vec![
         format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 790 {height}" font-family="sans-serif" font-size="13">"#
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="-30 0 820 {height}" font-family="sans-serif" font-size="13">"#
         ),
-        r#"<rect width="100%" height="100%" fill="white"/>"#.to_owned(),
+        r#"<rect x="-30" width="100%" height="100%" fill="white"/>"#.to_owned(),
         text(10.0, 22, "start", "Cost of one short TCP connection, relative to the limit. Shorter is better."),
     ];
     for (index, (costs, colour)) in series.iter().zip(COLOURS).enumerate() {
