@@ -101,6 +101,16 @@ impl Cluster {
         Ok(version.minor.trim_end_matches('+').parse::<u32>().map_or(true, |minor| minor >= 30))
     }
 
+    /// Lets [`ApiError::is_fatal`] know if the API server is away or still starting.
+    pub(crate) async fn check_readiness(self) {
+        let Ok(question) = axum::http::Request::get("/readyz").body(Vec::new()) else { return };
+        // Everyone may ask this, once the server has read its roles.
+        if let Err(ApiError::Refused { code: 403 | 500.., message }) = request(self.client.request_text(question)).await
+        {
+            ApiError::unreachable(message);
+        }
+    }
+
     /// The objects of one kind in MoorLB's own namespace.
     pub(crate) fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
