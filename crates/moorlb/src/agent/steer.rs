@@ -105,10 +105,12 @@ impl Steerer {
         changed: &BTreeSet<Key>,
         viewpoint: Viewpoint<'_>,
     ) -> Option<BTreeMap<Frontend, Route>> {
+        if !matches!(self.progress, Progress::Applied | Progress::Amended) || !self.shortfalls.is_empty() {
+            return None;
+        }
         let links = if self.stage.is_ok() { self.links.borrow().clone() } else { Links::default() };
         let plan = steer::amendment(snapshot, changed, viewpoint, &links, &self.prober)?;
-        let is_settled = matches!(self.progress, Progress::Applied | Progress::Amended) && self.shortfalls.is_empty();
-        if !is_settled || plan.links != self.uplinks {
+        if plan.links != self.uplinks {
             return None;
         }
         self.steering.frontends.extend(plan.steering.frontends.clone());
