@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use moorlb_net::{Family, Frontend, Port, Protocol};
-use netlink_packet_core::Nla;
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkSerializable, Nla};
 use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use netlink_sys::protocols::NETLINK_NETFILTER;
@@ -13,6 +13,9 @@ use crate::netlink::Netlink;
 
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
+const CTA_FILTER: u16 = 25;
+const CTA_FILTER_ORIG_FLAGS: u16 = 1;
+const CTA_FILTER_F_CTA_PROTO_NUM: u32 = 1 << 3;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
@@ -30,11 +33,9 @@ impl Flow {
 }
 
 pub(crate) fn delete(family: Family, protocol: Protocol, is_stale: impl Fn(&Flow) -> bool) -> io::Result<()> {
-    let family = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
-    let message = |inner: ConntrackMessage| NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), inner);
     let mut netlink = Netlink::open(NETLINK_NETFILTER)?;
     let mut stale = Vec::new();
-    netlink.dump(message(ConntrackMessage::Get(Vec::new())), |entry| {
+    netlink.dump(Listing::of(family, protocol), |entry: NetfilterMessage| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = entry.inner
             && flow(&attributes, protocol).is_some_and(|flow| is_stale(&flow))
         {
@@ -47,12 +48,54 @@ pub(crate) fn delete(family: Family, protocol: Protocol, is_stale: impl Fn(&Flow
         }
     })?;
     for attributes in stale {
-        match netlink.call(message(ConntrackMessage::Delete(attributes)), drop) {
+        match netlink.call(message(family, ConntrackMessage::Delete(attributes)), drop) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
     }
     Ok(())
+}
+
+fn message(family: Family, inner: ConntrackMessage) -> NetfilterMessage {
+    let family = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), inner)
+}
+
+/// Asks for one protocol's flows alone. A busy node tracks hundreds of thousands of TCP connections, and the agent
+/// does nothing else while it reads.
+struct Listing {
+    request: NetfilterMessage,
+    /// The codec has no such attribute, and cannot mark one that it does not know as nested.
+    filter: DefaultNla,
+}
+
+impl Listing {
+    fn of(family: Family, protocol: Protocol) -> Self {
+        let tuple = vec![Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())])];
+        let compared = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, CTA_FILTER_F_CTA_PROTO_NUM.to_ne_bytes().into());
+        let mut filter = vec![0; compared.buffer_len()];
+        compared.emit(&mut filter);
+        Self {
+            request: message(family, ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)])),
+            filter: DefaultNla::new(CTA_FILTER | NLA_F_NESTED, filter),
+        }
+    }
+}
+
+impl NetlinkSerializable for Listing {
+    fn message_type(&self) -> u16 {
+        self.request.message_type()
+    }
+
+    fn buffer_len(&self) -> usize {
+        NetlinkSerializable::buffer_len(&self.request) + self.filter.buffer_len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        let (request, filter) = buffer.split_at_mut(NetlinkSerializable::buffer_len(&self.request));
+        self.request.serialize(request);
+        self.filter.emit(filter);
+    }
 }
 
 fn flow(attributes: &[ConntrackAttribute], protocol: Protocol) -> Option<Flow> {
@@ -90,4 +133,34 @@ fn ends(tuple: &[Tuple], protocol: Protocol) -> Option<(SocketAddr, SocketAddr)>
         }
     }
     Some((SocketAddr::new(addresses.0?, ports.0?), SocketAddr::new(addresses.1?, ports.1?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream, UdpSocket};
+    use std::process::Command;
+
+    use super::*;
+    use crate::isolation::in_namespace;
+
+    #[test]
+    fn the_kernel_lists_only_the_protocol_that_is_asked_for() {
+        in_namespace(|| {
+            assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+            crate::nft::commit("table inet track { chain c { type filter hook output priority 0; ct state new; }; }")
+                .unwrap();
+            for (family, address) in [(Family::V4, "127.0.0.1:53"), (Family::V6, "[::1]:53")] {
+                let _listener = TcpListener::bind(address).unwrap();
+                let _streams = [(); 3].map(|()| TcpStream::connect(address).unwrap());
+                UdpSocket::bind(address).unwrap().send_to(b"?", address).unwrap();
+                let count = |protocol| {
+                    let mut count = 0;
+                    let mut netlink = Netlink::open(NETLINK_NETFILTER).unwrap();
+                    netlink.dump(Listing::of(family, protocol), |_: NetfilterMessage| count += 1).unwrap();
+                    count
+                };
+                assert_eq!([Protocol::Udp, Protocol::Tcp].map(count), [1, 3], "{family:?}");
+            }
+        });
+    }
 }

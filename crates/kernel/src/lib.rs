@@ -7,6 +7,8 @@ pub mod deliver;
 pub mod groups;
 pub mod heap;
 pub mod host;
+#[cfg(test)]
+mod isolation;
 pub mod links;
 pub mod listeners;
 mod netlink;

@@ -25,9 +25,9 @@ impl Netlink {
     }
 
     /// Calls `each` for every object of a dump, as it arrives.
-    pub(crate) fn dump<M>(&mut self, request: M, each: impl FnMut(M)) -> io::Result<()>
+    pub(crate) fn dump<M>(&mut self, request: impl NetlinkSerializable, each: impl FnMut(M)) -> io::Result<()>
     where
-        M: NetlinkSerializable + NetlinkDeserializable,
+        M: NetlinkDeserializable,
     {
         self.exchange(NLM_F_DUMP, request, each)
     }
@@ -40,9 +40,9 @@ impl Netlink {
         self.exchange(NLM_F_ACK, request, each)
     }
 
-    fn exchange<M>(&mut self, flags: u16, request: M, mut each: impl FnMut(M)) -> io::Result<()>
+    fn exchange<M>(&mut self, flags: u16, request: impl NetlinkSerializable, mut each: impl FnMut(M)) -> io::Result<()>
     where
-        M: NetlinkSerializable + NetlinkDeserializable,
+        M: NetlinkDeserializable,
     {
         let mut header = NetlinkHeader::default();
         header.flags = NLM_F_REQUEST | flags;

@@ -23,6 +23,7 @@ pub struct Deliver {
     renewed: Option<Instant>,
     /// Kept until a flush succeeds.
     suspects: flows::Suspects,
+    cannot_flush: bool,
 }
 
 enum State {
@@ -54,6 +55,7 @@ impl Deliver {
             state: State::Unknown(Arc::default()),
             renewed: None,
             suspects: flows::Suspects::new(),
+            cannot_flush: false,
         })
     }
 
@@ -97,10 +99,13 @@ impl Deliver {
         if !same {
             self.suspect(flows::suspects(&old, delivery));
         }
-        match flows::flush(&self.suspects, delivery) {
+        let flushed = flows::flush(&self.suspects, delivery);
+        match &flushed {
             Ok(()) => self.suspects.clear(),
+            Err(_) if self.cannot_flush => {}
             Err(error) => tracing::warn!(%error, "cannot delete stale UDP flows; trying again"),
         }
+        self.cannot_flush = flushed.is_err();
         Ok(applied)
     }
 

@@ -2,19 +2,8 @@
 
 use std::process::Command;
 
-use rustix::thread::{UnshareFlags, unshare_unsafe};
-
 use super::*;
-
-#[expect(unsafe_code, reason = "unsharing is unsafe only for the descriptor table")]
-fn in_namespace(test: impl FnOnce() + Send + 'static) {
-    let thread = std::thread::spawn(|| {
-        // SAFETY: only the network namespace is unshared.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
-        test();
-    });
-    thread.join().unwrap();
-}
+use crate::isolation::in_namespace;
 
 fn tc(arguments: &str) -> String {
     let output = Command::new("tc").args(arguments.split(' ')).output().expect("this test needs iproute2");
