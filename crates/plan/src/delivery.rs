@@ -28,13 +28,10 @@ pub(crate) struct Site<'a, 't> {
     pub(crate) entrance: Entrance,
 }
 
+/// Plans the Services, and lets the steer stage's plan adjust each route.
+///
 /// Every node forwards every address, other nodes' too, so that its own pods and processes can reach them all.
-pub fn plan(snapshot: &Snapshot, viewpoint: Viewpoint<'_>) -> Delivery {
-    plan_with(snapshot, snapshot.services.values(), viewpoint, |_, _| {})
-}
-
-/// Plans some of the Services, and lets the steer stage's plan adjust each route.
-pub(crate) fn plan_with<'a>(
+pub(crate) fn plan<'a>(
     snapshot: &'a Snapshot,
     services: impl Iterator<Item = &'a Service> + Clone,
     viewpoint: Viewpoint<'_>,

@@ -267,7 +267,7 @@ impl Agent {
         };
         self.figures.publish(&status, delivery.routes.len(), || self.steerer.traffic(snapshot));
         if self.watches.is_synced() {
-            self.reporter.offer(node, status, snapshot.reports.get(&node.name));
+            self.reporter.offer(node, status, snapshot.reports.get(&node.name), self.steerer.is_probing());
         }
     }
 }

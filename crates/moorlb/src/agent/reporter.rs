@@ -19,6 +19,9 @@ use crate::cluster::{ApiError, Cluster, request};
 pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(25);
 const RENEW: Duration = Duration::from_secs(8);
 const RETRY: Duration = Duration::from_secs(1);
+/// How long the first Lease waits for the probes. Without their verdicts, a node that joins would have every Service
+/// that it serves say "still being probed", and take that back a moment later.
+const LONGEST_PROBING: Duration = Duration::from_secs(5);
 /// Every agent reads each report whole, so a long one is written less often.
 const REST_PER_HOLDING: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_secs(3);
@@ -32,6 +35,7 @@ struct Offer {
     status: NodeReportStatus,
     /// What the watch shows, if that is something else.
     differs_from: Option<Option<NodeReportStatus>>,
+    is_probing: bool,
 }
 
 impl Reporter {
@@ -42,7 +46,13 @@ impl Reporter {
     }
 
     /// Call it every second or so. The Lease is renewed only on a call, so it lapses if the agent's loop hangs.
-    pub(super) fn offer(&self, node: &Node, status: NodeReportStatus, stored: Option<&NodeReportStatus>) {
+    pub(super) fn offer(
+        &self,
+        node: &Node,
+        status: NodeReportStatus,
+        stored: Option<&NodeReportStatus>,
+        is_probing: bool,
+    ) {
         let owner = OwnerReference {
             api_version: "v1".to_owned(),
             kind: "Node".to_owned(),
@@ -51,14 +61,16 @@ impl Reporter {
             ..OwnerReference::default()
         };
         let differs_from = (stored != Some(&status)).then(|| stored.cloned());
-        self.0.send_replace(Some(Offer { owner, status, differs_from }));
+        self.0.send_replace(Some(Offer { owner, status, differs_from, is_probing }));
     }
 }
 
 async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
     let (mut written, mut renewed, mut failing) = (None::<Offer>, None::<Instant>, false);
+    let mut first_offer = None;
     while offers.changed().await.is_ok() {
         let Some(offer) = offers.borrow_and_update().clone() else { continue };
+        let may_wait = first_offer.get_or_insert_with(Instant::now).elapsed() < LONGEST_PROBING;
         let mut rest = Duration::ZERO;
         // The report goes first: the controller trusts it once the Lease exists.
         let outcome = async {
@@ -69,7 +81,7 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
                 let holdings = offer.status.l2.as_ref().map_or(0, |l2| l2.holdings.len());
                 rest = (REST_PER_HOLDING * holdings as u32).min(LONGEST_REST);
             }
-            if renewed.is_none_or(|renewed| renewed.elapsed() >= RENEW) {
+            if renewed.map_or(!(offer.is_probing && may_wait), |renewed| renewed.elapsed() >= RENEW) {
                 renew_lease(&cluster, &offer.owner).await?;
                 renewed = Some(Instant::now());
             }

@@ -161,6 +161,10 @@ impl Steerer {
         }
     }
 
+    pub(super) fn is_probing(&self) -> bool {
+        self.stage.is_ok() && self.prober.lacks_a_verdict()
+    }
+
     pub(super) fn report(&mut self, snapshot: &Snapshot) -> SteerReport {
         if let Err(fault) = &self.stage {
             return SteerReport { problem: Some(fault.cause.clone()), ..SteerReport::default() };

@@ -113,6 +113,10 @@ impl Prober {
         if self.states.values().any(|state| state.probe.is_some() && state.is_in_doubt()) { HURRIED } else { ROUTINE }
     }
 
+    pub fn lacks_a_verdict(&self) -> bool {
+        self.states.values().any(|state| state.probe.is_some() && state.outcome.is_none())
+    }
+
     /// Returns whether any verdict has changed.
     pub fn hear(&mut self, answered: impl Fn(&Probe) -> bool) -> bool {
         let mut changed = false;
@@ -135,8 +139,10 @@ impl Prober {
         changed
     }
 
-    pub(super) fn annotate(&self, mut link: Uplink) -> Uplink {
-        for ((_, family, node), state) in self.states.iter().filter(|((name, ..), _)| *name == link.name) {
+    /// Adds the verdicts on the nodes that still exist. The others are forgotten only after the plan.
+    pub(super) fn annotate(&self, mut link: Uplink, exists: impl Fn(&str) -> bool) -> Uplink {
+        let on_link = self.states.iter().filter(|((name, _, node), _)| *name == link.name && exists(node));
+        for ((_, family, node), state) in on_link {
             let reach = if *family == Family::V4 { &mut link.ipv4 } else { &mut link.ipv6 };
             match state.outcome {
                 Some(Outcome::Direct) => reach.direct.insert(node.clone()),
@@ -175,7 +181,7 @@ mod tests {
             assert!(sent.len() <= 2 * BUDGET);
             prober.hear(|probe| sent.contains(probe) && passes(probe));
         }
-        let reach = prober.annotate(Uplink { name: "eth0".into(), ..Uplink::default() }).ipv4;
+        let reach = prober.annotate(Uplink { name: "eth0".into(), ..Uplink::default() }, |_| true).ipv4;
         [reach.direct.len(), reach.filtered.len(), reach.unanswered.len()]
     }
 
@@ -197,7 +203,8 @@ mod tests {
         let mut first = Prober::default();
         first.follow(&pairs(2, true));
         after(&mut first, 1, |_| true);
-        let mut second = Prober::resume(&[first.annotate(Uplink { name: "eth0".into(), ..Uplink::default() })]);
+        let mut second =
+            Prober::resume(&[first.annotate(Uplink { name: "eth0".into(), ..Uplink::default() }, |_| true)]);
         second.follow(&pairs(2, false));
         assert_eq!(after(&mut second, 50, |_| false), [2, 0, 0]);
     }

@@ -58,7 +58,8 @@ fn plan_some<'a>(
     prober: &Prober,
 ) -> NodePlan {
     let uplinks = fabric::uplinks(snapshot, viewpoint.node, links);
-    let described = uplinks.iter().map(|link| prober.annotate(fabric::describe(link)));
+    let exists = |node: &str| snapshot.nodes.contains_key(node) && snapshot.reports.contains_key(node);
+    let described = uplinks.iter().map(|link| prober.annotate(fabric::describe(link), exists));
     let report = SteerReport { links: described.collect(), ..SteerReport::default() };
     let fabric = Fabric::seen_from(snapshot, viewpoint.node, &report);
     let name = viewpoint.node.name.as_str();
@@ -79,7 +80,7 @@ fn plan_some<'a>(
 
     // A Service port's frontends of one family come one after another, and mostly have the same division.
     let mut last: Option<(_, Division)> = None;
-    let delivery = delivery::plan_with(snapshot, services, viewpoint, |site, route| {
+    let delivery = delivery::plan(snapshot, services, viewpoint, |site, route| {
         let Site { service, frontend, entrance, .. } = site;
         if route.delegated {
             return;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use moorlb_net::{Backend, Delivery, Listener, Route};
-use moorlb_plan::delivery::{self, Viewpoint};
+use moorlb_net::{Backend, Delivery, Links, Listener, Route};
+use moorlb_plan::delivery::Viewpoint;
+use moorlb_plan::steer::{self, Prober};
 use moorlb_plan::text;
 use serde_json::json;
 
@@ -12,7 +13,8 @@ use crate::world::World;
 fn on_n1(world: &mut World, listeners: &[Listener], silent: &[&str]) -> Delivery {
     world.settle();
     let silent = BTreeSet::from_iter(silent.iter().map(ToString::to_string));
-    delivery::plan(&world.snapshot, Viewpoint { node: &world.snapshot.nodes["n1"], listeners, silent: &silent })
+    let viewpoint = Viewpoint { node: &world.snapshot.nodes["n1"], listeners, silent: &silent };
+    steer::plan(&world.snapshot, viewpoint, &Links::default(), &Prober::default()).delivery
 }
 
 fn route(world: &mut World, silent: &[&str]) -> Route {
