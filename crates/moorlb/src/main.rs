@@ -10,6 +10,7 @@ mod logging;
 mod metrics;
 #[cfg(test)]
 mod reference;
+mod rest;
 mod retirement;
 mod shutdown;
 

@@ -51,7 +51,6 @@ pub(crate) fn serve(
 ) -> Result<()> {
     let order = block_on(async {
         let (cluster, shutdown) = (options.connect().await?, Shutdown::on_signal()?);
-        tokio::spawn(cluster.clone().check_readiness());
         if let Ok(Ok(Some(order))) = timeout(FIRST_LOOK, cluster.own::<ConfigMap>().get_opt(ORDER)).await {
             return Ok(order.uid());
         }

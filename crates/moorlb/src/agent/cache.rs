@@ -10,10 +10,13 @@ use moorlb_plan::Snapshot;
 use serde::{Deserialize, Serialize};
 
 use super::state_dir;
+use crate::rest::Rest;
 
 pub(super) const FILE: &str = "snapshot.json";
 /// Raised when an older agent would misread the file. A field that is added needs only a default.
 const VERSION: u32 = 1;
+/// A large snapshot is written less often, so that it takes a hundredth of the time.
+const AFTER_SAVING: Rest = Rest { factor: 100, longest: Duration::from_secs(10) };
 
 pub(super) struct Cache {
     path: PathBuf,
@@ -72,8 +75,7 @@ impl Cache {
             }
             self.failing = self.stale;
         }
-        // A large snapshot is written less often, so that it never takes more than a hundredth of the time.
-        self.due = started + (started.elapsed() * 100).min(Duration::from_secs(10));
+        self.due = Instant::now() + AFTER_SAVING.after(started.elapsed());
     }
 }
 

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::rest::Rest;
+
 /// Under constant churn, whole plans get a fifth of the time.
-const PROMPT_REST: u32 = 4;
+const PROMPT: Rest = Rest { factor: 4, longest: Duration::from_millis(800) };
 /// For changes that the kernel has already, or does not need: a hundredth of the time.
-const LEISURELY_REST: u32 = 100;
-/// A plan that was interrupted by a pause of the process must not bring a rest many times as long.
-const HIGHEST_COST: Duration = Duration::from_millis(200);
+const LEISURELY: Rest = Rest { factor: 100, longest: Duration::from_secs(20) };
 
 pub(super) struct Pace {
     /// When the last whole plan was finished, and how long it took.
@@ -25,7 +25,7 @@ impl Pace {
     }
 
     pub(super) fn planned(&mut self, started: Instant, now: Instant) {
-        *self = Self { last: (now, HIGHEST_COST.min(now - started)), due: None, outdated: false };
+        *self = Self { last: (now, now - started), due: None, outdated: false };
     }
 
     pub(super) fn at_once(&mut self, now: Instant) {
@@ -34,11 +34,11 @@ impl Pace {
 
     pub(super) fn promptly(&mut self) {
         self.outdated = true;
-        self.by(self.last.0 + self.last.1 * PROMPT_REST);
+        self.by(self.last.0 + PROMPT.after(self.last.1));
     }
 
     pub(super) fn at_leisure(&mut self, now: Instant) {
-        self.by(now + self.last.1 * LEISURELY_REST);
+        self.by(now + LEISURELY.after(self.last.1));
     }
 
     pub(super) fn due(&self) -> Option<Instant> {

@@ -1,15 +1,9 @@
 //! Failed requests, each as one line with a remedy.
 
 use std::error::Error;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
-/// An API server that is just starting refuses everything, until it has read its roles and CRDs.
-const STARTING: Duration = Duration::from_secs(60);
-
-/// When any request of this process last found the API server away.
-static LAST_OUTAGE: Mutex<Option<Instant>> = Mutex::new(None);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
@@ -22,11 +16,6 @@ pub(crate) enum ApiError {
 }
 
 impl ApiError {
-    pub(super) fn unreachable(cause: String) -> Self {
-        *last_outage() = Some(Instant::now());
-        Self::Unreachable(cause)
-    }
-
     pub(crate) fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == wanted)
     }
@@ -35,26 +24,13 @@ impl ApiError {
     pub(crate) fn is_permanent(&self) -> bool {
         matches!(self, Self::MissingCrd(_)) || self.is(401) || self.is(403) || self.is(404)
     }
-
-    /// Whether a daemon that is starting should give up.
-    pub(crate) fn is_fatal(&self) -> bool {
-        self.is_fatal_after(last_outage().map(|outage| outage.elapsed()))
-    }
-
-    fn is_fatal_after(&self, since_outage: Option<Duration>) -> bool {
-        self.is_permanent() && since_outage.is_none_or(|since| since > STARTING)
-    }
-}
-
-fn last_outage() -> MutexGuard<'static, Option<Instant>> {
-    LAST_OUTAGE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message.trim().to_owned() },
-            other => Self::unreachable(cause(&other)),
+            other => Self::Unreachable(cause(&other)),
         }
     }
 }
@@ -62,7 +38,7 @@ impl From<kube::Error> for ApiError {
 /// Runs one request, which may not take for ever.
 pub(crate) async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
     let answer = tokio::time::timeout(TIMEOUT, call).await;
-    Ok(answer.map_err(|_| ApiError::unreachable(format!("no answer in {} s", TIMEOUT.as_secs())))??)
+    Ok(answer.map_err(|_| ApiError::Unreachable(format!("no answer in {} s", TIMEOUT.as_secs())))??)
 }
 
 fn remedy(code: u16, message: &str) -> &'static str {
@@ -80,17 +56,4 @@ fn remedy(code: u16, message: &str) -> &'static str {
 pub(super) fn cause(error: &(dyn Error + 'static)) -> String {
     let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
     innermost.to_string().lines().next().unwrap_or_default().to_owned()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_refusal_just_after_an_outage_is_not_fatal() {
-        let forbidden = ApiError::Refused { code: 403, message: String::new() };
-        assert!(forbidden.is_fatal_after(None) && forbidden.is_fatal_after(Some(STARTING * 2)));
-        assert!(!ApiError::unreachable(String::new()).is_fatal());
-        assert!(!forbidden.is_fatal() && !ApiError::MissingCrd(String::new()).is_fatal());
-    }
 }

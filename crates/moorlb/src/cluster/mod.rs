@@ -1,6 +1,7 @@
 //! The Kubernetes API: connecting, reading into a snapshot, and writing.
 
 mod change;
+mod doubt;
 mod error;
 pub(crate) mod events;
 mod kinds;
@@ -9,6 +10,7 @@ pub(crate) mod status;
 pub(crate) mod watch;
 
 pub(crate) use change::Change;
+pub(crate) use doubt::Doubt;
 pub(crate) use error::{ApiError, request};
 
 use std::path::{Path, PathBuf};
@@ -99,16 +101,6 @@ impl Cluster {
         let version = request(self.client.apiserver_version()).await?;
         // Some distributions write the minor version as "29+".
         Ok(version.minor.trim_end_matches('+').parse::<u32>().map_or(true, |minor| minor >= 30))
-    }
-
-    /// Lets [`ApiError::is_fatal`] know if the API server is away or still starting.
-    pub(crate) async fn check_readiness(self) {
-        let Ok(question) = axum::http::Request::get("/readyz").body(Vec::new()) else { return };
-        // Everyone may ask this, once the server has read its roles.
-        if let Err(ApiError::Refused { code: 403 | 500.., message }) = request(self.client.request_text(question)).await
-        {
-            ApiError::unreachable(message);
-        }
     }
 
     /// The objects of one kind in MoorLB's own namespace.

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::{ApiError, Change, Cluster, metallb, request};
+use super::{ApiError, Change, Cluster, Doubt, metallb, request};
 
 /// How long one watch request lasts.
 pub(crate) const SECONDS: u32 = 60;
@@ -115,7 +115,7 @@ impl Watches {
 
     pub(crate) fn with<K: Kind>(mut self) -> Self {
         self.unlisted.insert(K::kind(&()).into_owned());
-        self.tasks.spawn(follow(K::api(&self.cluster), self.sender.clone()));
+        self.tasks.spawn(follow::<K>(self.cluster.clone(), self.sender.clone()));
         self
     }
 
@@ -164,12 +164,12 @@ impl Watches {
     }
 }
 
-async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
+async fn follow<K: Kind>(cluster: Cluster, updates: mpsc::Sender<Update>) {
     let kind = K::kind(&()).into_owned();
     let config = watcher::Config::default().labels(K::LABELS).timeout(SECONDS).page_size(PAGE);
-    let mut events = watcher::watcher(api, config).boxed();
+    let mut events = watcher::watcher(K::api(&cluster), config).boxed();
     let (mut listing, mut listed, mut failures) = (Vec::new(), false, 0);
-    let mut last_failure = tokio::time::Instant::now();
+    let (mut last_failure, mut doubt) = (tokio::time::Instant::now(), Doubt::default());
     while let Some(event) = events.next().await {
         let update = match event {
             Ok(Event::Init) => {
@@ -193,7 +193,7 @@ async fn follow<K: Kind>(api: Api<K>, updates: mpsc::Sender<Update>) {
             Ok(Event::Delete(object)) => edit::<K>((object.entry().0, None)),
             Err(error) => {
                 let error = name_missing_crd::<K>(api_error(error));
-                if !listed && error.is_fatal() {
+                if !listed && doubt.is_final(&error, &cluster).await {
                     Update::Refused(error)
                 } else {
                     failures = if last_failure.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
@@ -235,7 +235,7 @@ pub(super) fn api_error(error: watcher::Error) -> ApiError {
         | watcher::Error::WatchStartFailed(error)
         | watcher::Error::WatchFailed(error) => error.into(),
         watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
-        other => ApiError::unreachable(other.to_string()),
+        other => ApiError::Unreachable(other.to_string()),
     }
 }
 

@@ -12,7 +12,7 @@ use moorlb_api::names::{LEADER_LEASE, SETTINGS};
 use moorlb_plan::Settings;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::cluster::{ApiError, Cluster, request};
+use crate::cluster::{ApiError, Cluster, Doubt, request};
 
 /// How long the others wait for a silent leader.
 const DURATION: Duration = Duration::from_secs(15);
@@ -22,6 +22,7 @@ const RENEW: Duration = Duration::from_secs(4);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub(super) struct Election {
+    cluster: Cluster,
     leases: Api<Lease>,
     identity: String,
     settings: String,
@@ -35,6 +36,7 @@ impl Election {
     pub(super) fn new(cluster: &Cluster, settings: &Settings) -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         Self {
+            cluster: cluster.clone(),
             leases: cluster.own(),
             identity: format!("{host}_{:08x}", rand::random::<u32>()),
             settings: serde_json::to_string(settings).unwrap_or_default(),
@@ -44,10 +46,13 @@ impl Election {
     }
 
     pub(super) async fn win(&mut self) -> Result<(), ApiError> {
+        let mut doubt = Doubt::default();
         loop {
             match self.claim().await {
                 Ok(true) => return Ok(()),
-                Err(error) if error.is_fatal() && self.observed.is_none() => return Err(error),
+                Err(error) if self.observed.is_none() && doubt.is_final(&error, &self.cluster).await => {
+                    return Err(error);
+                }
                 Err(error) => tracing::debug!(%error, "cannot claim the lead"),
                 Ok(false) => {}
             }

@@ -29,17 +29,15 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 
 use crate::cluster::events::Events;
 use crate::cluster::watch::{self, Watches};
-use crate::cluster::{self, ApiError, Cluster};
+use crate::cluster::{self, ApiError, Cluster, Doubt};
 use crate::metrics::{Metrics, Part, catalog};
+use crate::rest::Rest;
 use crate::shutdown::Shutdown;
 use election::Election;
 use liveness::Liveness;
 use moves::Moves;
 use resources::ResourceWriter;
 pub(crate) use services::{Role, ServiceWriter};
-
-/// Between two plans, even if the process was paused during the first.
-const LONGEST_REST: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 #[group(skip)]
@@ -107,12 +105,12 @@ async fn first_contact(cluster: &Cluster, options: Options) -> Result<Settings, 
         key::ensure(cluster).await?;
         cluster.stores_ip_mode().await
     };
-    let mut failures = 0_u32;
+    let (mut failures, mut doubt) = (0_u32, Doubt::default());
     let ip_mode_supported = loop {
         match check().await {
             Ok(supported) => break supported,
-            Err(error) if error.is_fatal() => return Err(error),
-            Err(error) if failures.is_multiple_of(30) => tracing::warn!(%error, "waiting"),
+            Err(error) if doubt.is_final(&error, cluster).await => return Err(error),
+            Err(error) if failures % 30 == 1 => tracing::warn!(%error, "waiting"),
             Err(_) => {}
         }
         failures += 1;
@@ -168,8 +166,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
                 moves.review(snapshot);
                 temporary = plan.is_temporary;
                 services.want(snapshot, plan.services, now);
-                // In a large cluster under churn, planning gets a quarter of the time and writing the rest.
-                (stale, rested) = (false, started + LONGEST_REST.min(started.elapsed() * 4));
+                (stale, rested) = (false, Instant::now() + Rest::AFTER_PLANNING.after(started.elapsed()));
             }
         }
     }

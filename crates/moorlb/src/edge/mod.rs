@@ -26,6 +26,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, tim
 use crate::cluster;
 use crate::cluster::watch::Watches;
 use crate::commands::output;
+use crate::rest::Rest;
 use crate::shutdown::Shutdown;
 use publisher::Publisher;
 use table::{Row, Table};
@@ -128,8 +129,7 @@ impl Edge {
                 () = sleep_until(rested), if stale => {
                     let started = Instant::now();
                     self.reconcile();
-                    // Under churn, planning takes at most a quarter of a processor from the traffic.
-                    (stale, rested) = (false, started + Duration::from_secs(3).min(started.elapsed() * 4));
+                    (stale, rested) = (false, Instant::now() + Rest::AFTER_PLANNING.after(started.elapsed()));
                 }
             }
         }

@@ -24,11 +24,11 @@ use super::segment::Segment;
 use super::store::Saved;
 use super::watchman::Watchman;
 use super::{Observed, set};
+use crate::rest::Rest;
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
-const PUBLISHING_REST: u32 = 20;
-const LONGEST_REST: Duration = Duration::from_millis(500);
+const AFTER_PUBLISHING: Rest = Rest { factor: 19, longest: Duration::from_millis(500) };
 
 pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,
@@ -85,8 +85,7 @@ impl Worker {
             if stale && (is_urgent || Instant::now() >= rested) {
                 let started = Instant::now();
                 self.publish();
-                (published, stale, rested) =
-                    (state, false, started + LONGEST_REST.min(started.elapsed() * PUBLISHING_REST));
+                (published, stale, rested) = (state, false, Instant::now() + AFTER_PUBLISHING.after(started.elapsed()));
             }
         }
     }

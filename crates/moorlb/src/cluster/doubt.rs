@@ -1,0 +1,78 @@
+//! Whether a daemon that is starting should give up on a refusal.
+//!
+//! An API server that is starting too refuses everything, until it has read its roles and CRDs.
+
+use super::{ApiError, Cluster, request};
+
+/// Follows one request that is tried again and again.
+#[derive(Default)]
+pub(crate) struct Doubt {
+    /// The server has said that it is ready, and has not been away since.
+    dispelled: bool,
+}
+
+impl Doubt {
+    /// True for a refusal that only an operator can mend, from a server that was ready before the request was sent.
+    pub(crate) async fn is_final(&mut self, error: &ApiError, cluster: &Cluster) -> bool {
+        if error.is_permanent() && self.dispelled {
+            return true;
+        }
+        self.dispelled = error.is_permanent() && is_ready(cluster).await;
+        false
+    }
+}
+
+/// Everyone may ask this, once the server has read its roles.
+async fn is_ready(cluster: &Cluster) -> bool {
+    let Ok(question) = axum::http::Request::get("/readyz").body(Vec::new()) else { return true };
+    let answer = request(cluster.client.request_text(question)).await;
+    !matches!(answer, Err(ApiError::Unreachable(_) | ApiError::Refused { code: 403 | 429 | 500.., .. }))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+    use axum::http::StatusCode;
+
+    use super::*;
+
+    /// A server that answers `/readyz` with the status that is stored.
+    async fn cluster(status: Arc<AtomicU16>) -> Cluster {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        let answer = async move || StatusCode::from_u16(status.load(Relaxed)).unwrap();
+        let routes = axum::Router::new().route("/readyz", axum::routing::get(answer));
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        Cluster { client: config.try_into().unwrap(), namespace: String::new(), metallb_namespace: String::new() }
+    }
+
+    #[tokio::test]
+    async fn a_refusal_counts_only_if_the_server_was_ready_before_it() {
+        let readiness = Arc::new(AtomicU16::new(0));
+        let (cluster, mut doubt) = (cluster(Arc::clone(&readiness)).await, Doubt::default());
+        let (refused, away) =
+            (ApiError::Refused { code: 403, message: String::new() }, ApiError::Unreachable("".into()));
+        let story = [
+            ("it has not read its roles", 403, &refused, false),
+            ("it is not ready", 500, &refused, false),
+            ("it is still not ready", 500, &refused, false),
+            ("it may have become ready just after the refusal", 200, &refused, false),
+            ("it has gone again", 200, &away, false),
+            ("it is back", 200, &refused, false),
+            ("it means it", 200, &refused, true),
+        ];
+        for (step, status, error, is_final) in story {
+            readiness.store(status, Relaxed);
+            assert_eq!(doubt.is_final(error, &cluster).await, is_final, "{step}");
+        }
+    }
+
+    #[tokio::test]
+    async fn credentials_that_are_refused_everywhere_are_final() {
+        let (cluster, mut doubt) = (cluster(Arc::new(401.into())).await, Doubt::default());
+        let unknown = ApiError::Refused { code: 401, message: String::new() };
+        assert!(!doubt.is_final(&unknown, &cluster).await && doubt.is_final(&unknown, &cluster).await);
+    }
+}
