@@ -140,12 +140,16 @@ impl Daemon {
         value.ok_or("it has exited").must(format_args!("read the memory of {}", self.name()))
     }
 
-    /// Processor time used by the main process's live threads.
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).must("list a process's threads");
-        let nanos = threads.flatten().filter_map(|thread| {
-            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
-        });
-        Duration::from_nanos(nanos.sum())
+        cpu_time_of(self.pid())
     }
+}
+
+/// Processor time used by a process, and by the children that it has waited for.
+pub fn cpu_time_of(pid: u32) -> Duration {
+    let own = nix::time::ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid as i32)).and_then(|id| id.now());
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).must("read a process's times");
+    let children = stat.rsplit(')').take(1).flat_map(str::split_whitespace).skip(13).take(2);
+    let ticks: u64 = children.filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
+    Duration::from(own.must("read a process's clock")) + Duration::from_millis(10 * ticks)
 }

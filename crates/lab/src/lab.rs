@@ -6,12 +6,18 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
 
 use serde_json::json;
 
 use crate::control_plane::ControlPlane;
 use crate::sandbox::Sandbox;
-use crate::{Addresses, Api, Daemon, Host, KubeProxy, Lan, Node, Pod, PodNetwork, Write, lock, tool};
+use crate::{
+    Addresses, Api, Daemon, Host, KubeProxy, Lan, Node, Pod, PodNetwork, Write, equal, eventually, lock, tool,
+};
+
+/// An agent holds back its traffic counters for up to 5 s.
+const LONGER_THAN_ANY_WRITE_WAITS: Duration = Duration::from_secs(8);
 
 /// Host numbers, the same on every LAN. Nodes count up from `FIRST_NODE`.
 const ROUTER: u8 = 1;
@@ -292,6 +298,21 @@ impl Lab {
     /// Every write request that MoorLB has sent so far, oldest first.
     pub fn writes(&self) -> Vec<Write> {
         self.control_plane().writes()
+    }
+
+    /// The same without the Leases, which are how MoorLB's processes show that they live.
+    pub fn writes_of_substance(&self) -> Vec<Write> {
+        self.writes().into_iter().filter(|write| write.resource != "leases").collect()
+    }
+
+    /// Waits until [`Lab::writes_of_substance`] stops growing, and returns its length.
+    #[track_caller]
+    pub fn wait_until_writes_stop(&self) -> usize {
+        eventually("the writes stop", || {
+            let before = self.writes_of_substance().len();
+            std::thread::sleep(LONGER_THAN_ANY_WRITE_WAITS);
+            equal(self.writes_of_substance().split_off(before), []).map(|()| before)
+        })
     }
 
     /// Sets the Ready condition of a node and its pods, as the node controller would after most of a minute of

@@ -54,7 +54,7 @@ mod wait;
 pub use api::{Api, ApiError};
 pub use cases::Case;
 pub use control_plane::Write;
-pub use daemon::Daemon;
+pub use daemon::{Daemon, cpu_time_of};
 pub use dial::{Answer, Connection, Dial, Failure, Flow};
 pub use host::{Host, Output};
 pub use lab::{Builder, Lab};
@@ -67,7 +67,7 @@ pub use serde_json::{Value, json};
 pub use server::Server;
 pub use service::{Condition, Service, ServiceBuilder};
 pub use tools::tool;
-pub use wait::{Check, consistently, equal, eventually, within};
+pub use wait::{Check, consistently, equal, eventually, moment, within};
 
 /// Turns a failure of the lab itself into a panic that says what was being done.
 pub(crate) trait Must<T> {

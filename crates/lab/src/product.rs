@@ -6,6 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::api::{documents, items, text};
@@ -32,7 +33,8 @@ pub fn binary_beside_this_one() -> PathBuf {
 }
 
 impl Lab {
-    /// Installs MoorLB, starts a controller and an agent on every node, and waits for the agents' first reports.
+    /// Installs MoorLB, starts a controller and an agent on every node, and waits until they have nothing left to
+    /// find out: a Service that is created then gets its final status.
     pub fn start_moorlb(&self) {
         self.start_moorlb_with(&[], &[]);
     }
@@ -40,10 +42,31 @@ impl Lab {
     pub fn start_moorlb_with(&self, controller_args: &[&str], agent_args: &[&str]) {
         let controller = self.start_controller(controller_args);
         let agents: Vec<Daemon> = self.nodes().iter().map(|node| self.start_agent(node, agent_args)).collect();
-        for (node, agent) in self.nodes().iter().zip(agents) {
-            agent.wait_until("reports", || !self.api().get("NodeReport", node.name())["status"].is_null());
+        for (node, agent) in self.nodes().iter().zip(&agents) {
+            agent.wait_until("serves", || self.has_lease(node));
+        }
+        for (node, agent) in self.nodes().iter().zip(&agents) {
+            agent.wait_until("has probed its neighbours", || self.has_probed_its_neighbours(node));
         }
         assert!(controller.is_running(), "the controller has exited:\n{}", controller.log_tail(20));
+    }
+
+    pub fn has_lease(&self, node: &Node) -> bool {
+        !self.api().get("Lease", &format!("{NAMESPACE}/moorlb-agent-{}", node.name())).is_null()
+    }
+
+    /// Whether the node reports a verdict, in both families, on each node that steers on the same LAN.
+    pub fn has_probed_its_neighbours(&self, node: &Node) -> bool {
+        let uplink = |node: &Node| self.api().get("NodeReport", node.name())["status"]["steer"]["links"][0].clone();
+        let subnet = |link: &Value| text(&link["addresses"][0]).parse::<IpNet>().ok().map(|own| own.trunc());
+        let own = uplink(node);
+        let is_judged = |other: &Node, family: &str| {
+            let verdicts = ["direct", "filtered", "unanswered"].map(|verdict| items(&own[family][verdict]));
+            verdicts.concat().contains(&other.name().into())
+        };
+        let others = self.nodes().iter().filter(|other| other.name() != node.name());
+        let mut neighbours = others.filter(|other| subnet(&own).is_some() && subnet(&uplink(other)) == subnet(&own));
+        neighbours.all(|other| is_judged(other, "ipv4") && is_judged(other, "ipv6"))
     }
 
     /// Starts `moorlb controller` beside the API server. Each call adds a replica.

@@ -33,6 +33,17 @@ pub fn within<C: Check>(deadline: Duration, what: &str, mut check: impl FnMut() 
     }
 }
 
+/// When `done` first held, to within a few milliseconds. For measuring: the pauses of [`eventually`] grow.
+#[track_caller]
+pub fn moment(what: &str, mut done: impl FnMut() -> bool) -> Instant {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < Duration::from_secs(120), "not within two minutes: {what}");
+        sleep(Duration::from_millis(2));
+    }
+    Instant::now()
+}
+
 /// Fails if the check ever fails during `period`.
 #[track_caller]
 pub fn consistently<C: Check>(period: Duration, what: &str, mut check: impl FnMut() -> C) {

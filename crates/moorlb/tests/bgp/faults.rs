@@ -90,10 +90,9 @@ pub(crate) fn each_fault_is_named_and_leaves_the_good_peering_alone(lab: &Lab) {
         assert!(output.contains("the router is AS 64510"), "{output}");
     }
 
-    let writes = || lab.writes().iter().filter(|write| write.resource != "leases").count();
-    let before = writes();
+    let before = lab.wait_until_writes_stop();
     rest_of(accept(&silent));
-    assert_eq!(writes(), before, "retries that fail alike write nothing");
+    assert_eq!(lab.writes_of_substance().split_off(before), [], "retries that fail alike write nothing");
 
     assert_eq!(establishments(lab, "router"), peerings);
     assert!(web.condition().ready);

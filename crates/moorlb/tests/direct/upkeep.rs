@@ -78,13 +78,15 @@ pub(super) fn a_udp_flow_leaves_a_removed_pod(lab: &Lab) {
 
 pub(super) fn explain_shows_the_path_and_the_counters(lab: &Lab) {
     let pods = pods(lab, "counted", &[lab.node(1)]);
-    let targets = direct(&service(lab, "counted", "nodes").apply(), 6);
-    // Another port's answers show that every node is ready, and add nothing to this Service's counters.
-    let later = lab.service("later").app("counted").tcp(PORT + 1, TARGET).annotate("moorlb.io/pool", "nodes").apply();
+    // No earlier case has had this port. A port that changes hands is counted for its last owner a moment longer.
+    let counted = lab.service("counted").udp(PORT + 1, TARGET).annotate("moorlb.io/pool", "nodes").apply();
+    let addresses: Vec<_> = direct(&counted, 6).iter().map(SocketAddr::ip).collect();
+    // A later Service's answers show that every node is ready, and add nothing to the first one's counters.
+    let later = lab.service("later").app("counted").tcp(PORT + 2, TARGET).annotate("moorlb.io/pool", "nodes").apply();
     direct(&later, 6);
-    reaches(lab, &targets.iter().map(|target| (target.ip(), PORT + 1).into()).collect::<Vec<_>>(), &pods);
-    for target in &targets {
-        let flow = lab.client().dial(*target).udp().unwrap();
+    reaches(lab, &addresses.iter().map(|address| (*address, PORT + 2).into()).collect::<Vec<_>>(), &pods);
+    for address in addresses {
+        let flow = lab.client().dial((address, PORT + 1)).udp().unwrap();
         (0..5).for_each(|_| drop(flow.echo(100).unwrap()));
     }
     let expected = json!({"connections": 6, "packets": 30, "bytes": 15 * (128 + 148)});

@@ -41,7 +41,7 @@ fn problem(lab: &Lab, args: &[&str], reason: &str) -> Value {
 fn status_is_one_table_and_the_same_as_json(lab: &Lab) {
     assert_mentions(&lab.moorlb(&["status"]).stdout, &["No Service"]);
     lab.api().apply("{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");
-    serving(lab, "site", 9101).0.wait_until_ready();
+    serving(lab, "site", 9101);
     lab.service("shop/till").tcp(9101, TARGET).apply().wait_for_reason("PortConflict");
     lab.service("inner").tcp(9101, TARGET).spec(json!({"type": "ClusterIP"})).apply();
 
@@ -65,7 +65,6 @@ fn status_is_one_table_and_the_same_as_json(lab: &Lab) {
 
 fn explain_says_why_these_addresses_and_how_the_node_port_differs(lab: &Lab) {
     let (service, _) = serving(lab, "why", 9102);
-    service.wait_until_ready();
     let node_port = service.get()["spec"]["ports"][0]["nodePort"].to_string();
     let output = explain(lab, &["why"]);
     assert!(output.success(), "{output:?}");
@@ -151,8 +150,7 @@ fn explain_names_a_source_range(lab: &Lab) {
 }
 
 fn the_probe_says_where_it_fails(lab: &Lab) {
-    let (service, pod) = serving(lab, "probed", 9109);
-    service.wait_until_ready();
+    let (_, pod) = serving(lab, "probed", 9109);
     answers(lab.node(1), everywhere(lab, 9109)[0], "probed-1");
     let probe = || lab.moorlb_on(lab.node(1), &["explain", "probed", "--probe", "-o", "json"]);
     let healthy = probe();
@@ -175,7 +173,7 @@ fn the_probe_says_where_it_fails(lab: &Lab) {
 
 /// As Docker and ufw leave a machine.
 fn a_forward_policy_of_drop_is_named_with_a_remedy_that_works(lab: &Lab) {
-    serving(lab, "walled", 9110).0.wait_until_ready();
+    serving(lab, "walled", 9110);
     let (node, target) = (lab.node(0), everywhere(lab, 9110)[0]);
     node.sh("iptables -P FORWARD DROP");
     let theirs = node.sh("iptables -S");
@@ -216,7 +214,7 @@ fn explain_says_what_it_cannot_explain(lab: &Lab) {
 }
 
 fn colour_reaches_only_a_terminal(lab: &Lab) {
-    serving(lab, "colourful", 9112).0.wait_until_ready();
+    serving(lab, "colourful", 9112);
     let on_a_terminal = |args: &str, no_color: &str| {
         let mut script = lab.client().command("script");
         script.args(["--quiet", "--return", "--command", &format!("\"$MOORLB\" {args}"), "/dev/null"]);

@@ -20,6 +20,7 @@ fn choice_of_nodes() {
         a_pool_named_nodes_restricts_them,
         an_external_address_is_published_and_both_answer,
         no_node_acquires_or_hands_out_anothers_address,
+        a_new_node_serves_once_it_has_probed_the_others,
         max_nodes_makes_a_stable_choice,
     ]);
 }
@@ -141,6 +142,32 @@ spec: {addresses: [192.0.2.11-192.0.2.14], autoAssign: false, announce: [{none: 
     let unlucky = from_pool("unlucky").apply();
     unlucky.wait_for_reason("PoolExhausted");
     assert!(unlucky.addresses().is_empty());
+}
+
+/// Until then every Service's condition would say that its paths are being probed.
+fn a_new_node_serves_once_it_has_probed_the_others(lab: &Lab) {
+    let (slow, newcomer) = (lab.agent(lab.node(0)), lab.node(1));
+    let link = lab.api().get("NodeReport", newcomer.name())["status"]["steer"]["links"][0].clone();
+    lab.agent(newcomer).stop();
+    assert!(lab.moorlb_on(newcomer, &["cleanup", "--state-dir", newcomer.state_dir().to_str().unwrap()]).success());
+    lab.api().delete("Lease", "moorlb-system/moorlb-agent-node2");
+    lab.api().delete("NodeReport", newcomer.name());
+    eventually("the first node forgets it", || {
+        equal(
+            &lab.api().get("NodeReport", "node1")["status"]["steer"]["links"][0]["ipv4"],
+            &json!({"direct": ["node3"]}),
+        )
+    });
+    // It does not learn of the newcomer, whose probes therefore take a second to fail.
+    slow.pause();
+    lab.agent(newcomer).start();
+    eventually("it serves", || lab.has_lease(newcomer));
+    let has_probed = lab.has_probed_its_neighbours(newcomer);
+    slow.resume();
+    assert!(has_probed);
+    eventually("all is as before", || {
+        equal(&lab.api().get("NodeReport", newcomer.name())["status"]["steer"]["links"][0], &link)
+    });
 }
 
 fn max_nodes_makes_a_stable_choice(lab: &Lab) {

@@ -216,7 +216,6 @@ fn a_new_leader_carries_on_where_the_last_stopped(lab: &Lab) {
         eventually("another replica leads", || Some(leader()).filter(is_new))
     };
     let (holder, _) = serving(lab, "held", 8913);
-    holder.wait_until_ready();
     let waiting = service(lab, "queued", 8913).app("held").apply();
     waiting.wait_for_reason("PortConflict");
     let (first, first_name, settled) = (lab.controller(), leader(), (holder.get(), waiting.get()));
@@ -243,7 +242,6 @@ fn a_new_leader_carries_on_where_the_last_stopped(lab: &Lab) {
 
 fn traffic_goes_on_while_the_api_is_away(lab: &Lab) {
     let (service, _) = serving(lab, "stoic", 8917);
-    service.wait_until_ready();
     let (connections, settled) = (open_connections(lab, 8917), service.get());
     let (node, agent) = (lab.node(0), lab.agent(lab.node(0)));
     eventually("the agent has cached the Service", || {

@@ -102,7 +102,6 @@ fn a_missing_node_is_one_line(lab: &Lab) {
 fn run_is_controller_and_agent_in_one_process(lab: &Lab) {
     let process = lab.start_run(lab.node(0), &[]);
     let (service, pod) = serving(lab, "alone", 9001);
-    service.wait_until_ready();
     for target in everywhere(lab, 9001) {
         assert_eq!(answers(lab.outside(), target, "alone-1").client, lab.outside_addresses().like(target.ip()));
         answers(&pod, target, "alone-1");

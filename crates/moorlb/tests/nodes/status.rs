@@ -56,7 +56,6 @@ fn only_our_class_and_none_are_served(lab: &Lab) {
 
 fn a_malformed_annotation_gets_a_reason_and_disturbs_no_other(lab: &Lab) {
     let (good, _) = serving(lab, "good", 8803);
-    good.wait_until_ready();
     let undisturbed = good.get();
     let mistakes = [
         ("moorlb.io/forwarding", "fast"),
@@ -125,23 +124,16 @@ fn against_a_rival_it_backs_off_and_names_it(lab: &Lab) {
 
 fn nothing_is_written_while_nothing_changes(lab: &Lab) {
     let (service, _) = serving(lab, "idle", 8807);
-    service.wait_until_ready();
     lab.service("idle-conflict").tcp(8807, TARGET).apply().wait_for_reason("PortConflict");
     lab.service("idle-empty").tcp(8808, TARGET).apply().wait_for_reason("NoEndpoints");
-    // Leases are how MoorLB's processes show that they live.
-    let writes = || lab.writes().into_iter().filter(|write| write.resource != "leases").collect::<Vec<_>>();
-    let settled = eventually("the writes stop", || {
-        let before = writes().len();
-        std::thread::sleep(Duration::from_secs(3));
-        equal(writes().len(), before).map(|()| before)
-    });
+    let settled = lab.wait_until_writes_stop();
 
     // Neither a change that does not matter nor a new leader is a reason to write.
     service.patch(json!({"metadata": {"labels": {"team": "blue"}}}));
     let _label = Labelled::new(lab, lab.node(0), "rack", "7");
     lab.controller().restart();
     consistently(Duration::from_secs(6), "no write", || {
-        let mut new = writes().split_off(settled);
+        let mut new = lab.writes_of_substance().split_off(settled);
         // A new leader makes sure that its key exists.
         new.retain(|write| write.resource != "secrets");
         equal(new, [])

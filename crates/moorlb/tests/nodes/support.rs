@@ -40,12 +40,15 @@ pub(crate) fn nat_service(lab: &Lab, name: &str, port: u16) -> ServiceBuilder {
     service(lab, name, port).annotate("moorlb.io/forwarding", "nat")
 }
 
-/// A Service with one pod on the first node, answering on every node.
+/// A Service with one pod on the first node, answering on every node, and with its final status.
 pub(crate) fn serving(lab: &Lab, name: &str, port: u16) -> (Service, Pod) {
     let pod = backend(lab, &format!("{name}-1"), 0);
     let service = service(lab, name, port).apply();
     wait_for_nodes(&service, lab.nodes());
     answers_everywhere(lab, port, pod.name());
+    service.wait_for_condition("has endpoints of both families", |ready| {
+        ready.ready && !ready.message.contains("It has no")
+    });
     (service, pod)
 }
 

@@ -162,13 +162,8 @@ pub(crate) fn excluded_nodes_each_give_their_cause_and_the_override(lab: &Lab) {
 
 pub(crate) fn idle_writes_are_the_same_with_1_and_with_200_services(lab: &Lab) {
     // The Leases are one for each process, renewed on a timer. Anything else would grow with the Services.
-    let is_quiet = |what: &str| {
-        let count = || lab.writes().iter().filter(|write| write.resource != "leases").count();
-        eventually(what, || {
-            let before = count();
-            std::thread::sleep(Duration::from_secs(3));
-            equal(count(), before)
-        });
+    let leases_once_quiet = || {
+        lab.wait_until_writes_stop();
         let leases = lab.writes().into_iter().filter(|write| write.resource == "leases" && !write.name.is_empty());
         leases.map(|write| write.name).collect::<BTreeSet<_>>()
     };
@@ -179,7 +174,7 @@ pub(crate) fn idle_writes_are_the_same_with_1_and_with_200_services(lab: &Lab) {
         web(lab, &format!("web-{number}")).spec(json!({"selector": null, "allocateLoadBalancerNodePorts": false}))
     };
     service(0).apply().wait_for_addresses(2);
-    let leases = is_quiet("one Service causes no writes");
+    let leases = leases_once_quiet();
 
     (1..200).for_each(|number| drop(lab.api().create(service(number).object())));
     let distinct = || {
@@ -191,7 +186,7 @@ pub(crate) fn idle_writes_are_the_same_with_1_and_with_200_services(lab: &Lab) {
         std::thread::sleep(Duration::from_millis(500));
         equal(distinct(), 400)
     });
-    assert_eq!(is_quiet("200 Services cause no writes"), leases);
+    assert_eq!(leases_once_quiet(), leases);
     for node in lab.nodes() {
         let held = lab.api().get("NodeReport", node.name())["status"]["l2"]["holdings"].as_array().map(Vec::len);
         assert!(held > Some(100), "{} holds {held:?} of 400", node.name());

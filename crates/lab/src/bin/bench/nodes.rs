@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use moorlb_lab::stats::{Samples, Table, verdict};
-use moorlb_lab::{Daemon, Failure, KubeProxy, Lab};
+use moorlb_lab::{Daemon, Failure, KubeProxy, Lab, moment};
 
 use crate::Options;
 
@@ -54,16 +54,6 @@ fn first_answers(lab: &Lab, rounds: u16) {
 fn first_answer(lab: &Lab, target: SocketAddr) -> Instant {
     let dial = lab.client().dial(target).timeout(ATTEMPT);
     moment("it answers", || dial.fetch_tcp().is_ok())
-}
-
-/// When `done` first held, to within a few milliseconds.
-fn moment(what: &str, mut done: impl FnMut() -> bool) -> Instant {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !done() {
-        assert!(Instant::now() < deadline, "not within 30 s: {what}");
-        sleep(Duration::from_millis(3));
-    }
-    Instant::now()
 }
 
 /// The times that MoorLB promises, from the change to its effect on packets.

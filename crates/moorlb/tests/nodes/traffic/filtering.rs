@@ -65,10 +65,11 @@ fn check(client: &Host, target: SocketAddr, admitted: bool, server: &str) {
 
 /// The replies are addressed to the node's address and the Service's port.
 pub(super) fn a_nodes_own_connections_from_the_services_port_are_left_alone(lab: &Lab) {
-    serving(lab, "ephemeral", 40000);
+    // Above the ports that the kernel picks by itself, so that no other socket has it.
+    serving(lab, "ephemeral", 62000);
     let _server = lab.outside().serve("remote", 7303);
     for remote in lab.outside_addresses().both() {
-        let dial = lab.node(1).dial((remote, 7303)).source((lab.node(1).addresses().like(remote), 40000));
+        let dial = lab.node(1).dial((remote, 7303)).source((lab.node(1).addresses().like(remote), 62000));
         assert_eq!(dial.tcp().unwrap().echo(10_000), Ok(()));
         let flow = dial.udp().unwrap();
         eventually("the node gets its reply", || from("remote", flow.ask()));

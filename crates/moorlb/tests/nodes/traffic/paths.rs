@@ -35,7 +35,10 @@ fn answers_from_everywhere(lab: &Lab, service: ServiceBuilder, port: u16, backen
         }
         for caller in &callers {
             let own = caller.addresses().like(target.ip());
-            assert_eq!(answers(caller, target, backend.name()).client, own, "a pod keeps its address, at {target}");
+            // Until the caller's node has its rules, the node with the address answers, and sees that node.
+            eventually(&format!("a pod keeps its address, at {target}"), || {
+                equal(answers(caller, target, backend.name()).client, own)
+            });
             assert_eq!(answers_udp(caller, target, backend.name()).client, own);
         }
     }

@@ -106,11 +106,7 @@ impl Setup<'_> {
 
 impl Proxy {
     pub(super) fn cpu_time(&self) -> Duration {
-        let threads = self.processes().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).expect("it runs"));
-        let nanos = threads.flatten().filter_map(|thread| {
-            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
-        });
-        Duration::from_nanos(nanos.sum())
+        self.processes().map(moorlb_lab::cpu_time_of).sum()
     }
 
     /// The proportional set size, which counts the pages that nginx's processes share only once.

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use moorlb_lab::stats::Samples;
-use moorlb_lab::{Daemon, Host, equal, within};
+use moorlb_lab::{Daemon, Host, equal, moment, within};
 use socket2::{Domain, Socket, Type};
 
 use super::cluster::{Cluster, PATIENCE, PORT};
@@ -99,16 +99,12 @@ fn all_addressed(cluster: &Cluster, start: Instant) -> f64 {
 
 pub(super) fn idle(cluster: &Cluster, options: &Options) -> Idle {
     let (lab, period) = (&cluster.lab, Duration::from_secs(if options.quick { 5 } else { 30 }));
-    let writes = || lab.writes().iter().filter(|write| write.resource != "leases").count();
-    within(Duration::from_secs(120), "the writes dry up", || {
-        let before = writes();
-        sleep(Duration::from_secs(4));
-        before == writes()
-    });
+    let writes = || lab.writes_of_substance().len();
+    lab.wait_until_writes_stop();
     let agent = lab.agent(lab.node(0));
-    let (writes_before, cpu_before) = (writes(), cpu_time(&agent));
+    let (writes_before, cpu_before) = (writes(), agent.cpu_time());
     sleep(period);
-    let agent_percent = (cpu_time(&agent) - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
+    let agent_percent = (agent.cpu_time() - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
     Idle { agent_percent, writes: (writes() - writes_before) as f64 }
 }
 
@@ -119,7 +115,7 @@ fn changes(cluster: &Cluster, from: &Host, target: SocketAddr, rounds: usize, pa
         sleep(pause);
         let start = Instant::now();
         cluster.point_at(pod);
-        until("the new pod answers", || dial.fetch_tcp().is_ok_and(|answer| answer.server == pod.name()));
+        moment("the new pod answers", || dial.fetch_tcp().is_ok_and(|answer| answer.server == pod.name()));
         // In the first round the pod may have been an endpoint already.
         if round > 0 {
             samples.push_ms(start.elapsed());
@@ -132,7 +128,7 @@ fn changes(cluster: &Cluster, from: &Host, target: SocketAddr, rounds: usize, pa
 fn cold_start(daemon: &Daemon, from: &Host, target: SocketAddr) -> f64 {
     let (start, dial) = (Instant::now(), from.dial(target).timeout(Duration::from_millis(20)));
     daemon.start();
-    until("the last Service answers", || dial.fetch_tcp().is_ok());
+    moment("the last Service answers", || dial.fetch_tcp().is_ok());
     start.elapsed().as_secs_f64()
 }
 
@@ -147,7 +143,7 @@ pub(super) fn failover(cluster: &Cluster) -> (usize, f64) {
         held.iter().step_by((held.len() / 500).max(1)).take(500).map(|ip| (*ip, PORT).into()).collect();
     let all_accept = || {
         let mut waiting = sample.clone();
-        until("every address accepts a connection", || {
+        moment("every address accepts a connection", || {
             let attempts: Vec<_> = waiting.iter().map(|target| connect(*target)).collect();
             sleep(Duration::from_millis(40));
             let mut accepted = attempts.iter().map(|attempt| attempt.peer_addr().is_ok());
@@ -166,22 +162,6 @@ fn connect(target: SocketAddr) -> TcpStream {
     let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).expect("500 descriptors are free");
     socket.connect(&target.into()).ok();
     socket.into()
-}
-
-/// Looks more often than [`within`], whose pauses grow.
-fn until(what: &str, mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(120), "not within two minutes: {what}");
-        sleep(Duration::from_millis(2));
-    }
-}
-
-/// Unlike [`Daemon::cpu_time`] it counts threads that have ended, and the `nft` processes.
-fn cpu_time(daemon: &Daemon) -> Duration {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", daemon.pid())).unwrap_or_default();
-    let times = stat.rsplit(')').take(1).flat_map(str::split_whitespace).skip(11).take(4);
-    Duration::from_millis(10 * times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>())
 }
 
 fn mib(daemon: &Daemon) -> f64 {
