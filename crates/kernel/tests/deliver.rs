@@ -66,7 +66,7 @@ fn delivery(seed: u64) -> Arc<Delivery> {
         };
         let port = Port { protocol: Protocol::ALL[below(3) as usize], number: 80 };
         let frontend = Frontend { address: address(1, below(2)).parse().unwrap(), port };
-        delivery.routes.insert(frontend, route);
+        delivery.routes.insert(frontend, route.into());
         delivery.floating.insert(address(1, below(9)).parse().unwrap());
         delivery.pod_networks.push(range(below(12)));
         delivery.node_addresses = vec![address(3, below(2)).parse().unwrap()];

@@ -49,6 +49,7 @@ pub(crate) fn serve(
     node: Option<Node>,
     daemon: impl AsyncFnOnce(Cluster, Shutdown) -> Result<()>,
 ) -> Result<()> {
+    moorlb_kernel::heap::share_between_threads();
     let order = block_on(async {
         let (cluster, shutdown) = (options.connect().await?, Shutdown::on_signal()?);
         if let Ok(Ok(Some(order))) = timeout(FIRST_LOOK, cluster.own::<ConfigMap>().get_opt(ORDER)).await {

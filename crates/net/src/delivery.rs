@@ -12,7 +12,8 @@ use crate::Port;
 /// Everything that one node forwards.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Delivery {
-    pub routes: BTreeMap<Frontend, Route>,
+    /// Shared with the delivery that this one amends, so that copying and comparing thousands reads none.
+    pub routes: BTreeMap<Frontend, Arc<Route>>,
     /// Pool addresses. No interface has them, so the node answers their ping and refuses their undeclared ports.
     pub floating: BTreeSet<IpAddr>,
     /// Prefixes that this node attracts whole, without overlaps. It refuses their unused addresses.
@@ -58,16 +59,18 @@ pub struct Backend {
 
 impl Delivery {
     /// The frontends that only one of the two has, or whose routes differ. One pass over both.
-    pub fn changed_frontends<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Frontend> + 'a {
-        let (mut ours, mut theirs) = (self.routes.iter().peekable(), other.routes.iter().peekable());
-        std::iter::from_fn(move || {
-            loop {
-                let next = *ours.peek().into_iter().chain(theirs.peek()).map(|(frontend, _)| *frontend).min()?;
-                if ours.next_if(|(own, _)| **own == next) != theirs.next_if(|(own, _)| **own == next) {
-                    return Some(next);
-                }
+    pub fn changed_frontends(&self, other: &Self) -> Vec<Frontend> {
+        let (mut theirs, mut changed) = (other.routes.iter().peekable(), Vec::new());
+        for (frontend, route) in &self.routes {
+            while let Some((added, _)) = theirs.next_if(|(own, _)| *own < frontend) {
+                changed.push(*added);
             }
-        })
+            if theirs.next_if(|(own, _)| *own == frontend).is_none_or(|(_, own)| own != route) {
+                changed.push(*frontend);
+            }
+        }
+        changed.extend(theirs.map(|(added, _)| *added));
+        changed
     }
 }
 

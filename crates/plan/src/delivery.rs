@@ -67,7 +67,7 @@ pub(crate) fn plan<'a>(
                     if entrance == Entrance::ThisNode || !delivery.routes.contains_key(&frontend) {
                         let mut route = route.clone();
                         adjust(Site { service, targets: &targets, frontend, entrance }, &mut route);
-                        delivery.routes.insert(frontend, route);
+                        delivery.routes.insert(frontend, Arc::new(route));
                     }
                 };
                 let of_family = |address: &IpAddr| Family::of(*address) == *family;

@@ -16,11 +16,10 @@ use crate::nft::TABLE;
 struct Elements(BTreeMap<(Family, &'static str), BTreeMap<String, Option<String>>>);
 
 /// Deletes and adds only the elements that differ. Empty if none does.
-pub(super) fn difference(old: &Delivery, new: &Delivery, families: &[Family]) -> String {
-    let changed: Vec<_> = old.changed_frontends(new).collect();
+pub(super) fn difference(old: &Delivery, new: &Delivery, changed: &[Frontend], families: &[Family]) -> String {
     let routes = changed.iter().flat_map(|frontend| [old, new].map(|delivery| delivery.routes.get(frontend))).flatten();
-    let pods = routes.flat_map(local_pods).collect();
-    let (old, new) = (Elements::of(old, new, &changed, &pods), Elements::of(new, old, &changed, &pods));
+    let pods = routes.flat_map(|route| local_pods(route)).collect();
+    let (old, new) = (Elements::of(old, new, changed, &pods), Elements::of(new, old, changed, &pods));
     let deletions = old.commands("delete", &new, families, |key, _| key.to_owned());
     let additions = new.commands("add", &old, families, |key, value| match value {
         Some(value) => format!("{key} : {value}"),
@@ -37,7 +36,8 @@ impl Elements {
             elements.route(frontend, route);
         }
         let mut unseen = pods.clone();
-        let in_use = delivery.routes.values().flat_map(local_pods).filter(|address| unseen.remove(address));
+        let in_use =
+            delivery.routes.values().flat_map(|route| local_pods(route)).filter(|address| unseen.remove(address));
         for address in in_use.take(pods.len()) {
             elements.insert(address, "local", address.to_string(), None);
             elements.insert(address, "hairpin", format!("{address} . {address}"), None);
@@ -153,6 +153,10 @@ mod tests {
 
     use super::*;
 
+    fn difference(old: &Delivery, new: &Delivery) -> String {
+        super::difference(old, new, &old.changed_frontends(new), &Family::BOTH)
+    }
+
     fn backends(hosts: std::ops::RangeInclusive<u8>) -> Arc<[Backend]> {
         hosts.map(|host| Backend { address: ([10, 0, 0, host], 8080).into(), local: false }).collect()
     }
@@ -161,14 +165,14 @@ mod tests {
         let route = |(number, pods): &(u16, u8)| {
             let port = moorlb_net::Port { protocol: Protocol::Tcp, number: *number };
             let route = Route { inside: backends(1..=*pods), outside: backends(1..=*pods), ..Route::default() };
-            (Frontend { address: [192, 0, 2, 1].into(), port }, route)
+            (Frontend { address: [192, 0, 2, 1].into(), port }, route.into())
         };
         Delivery { routes: services.iter().map(route).collect(), ..Delivery::default() }
     }
 
     #[test]
     fn one_more_endpoint_is_one_more_element() {
-        let script = difference(&delivery(&[(80, 3), (81, 9)]), &delivery(&[(80, 4), (81, 9)]), &Family::BOTH);
+        let script = difference(&delivery(&[(80, 3), (81, 9)]), &delivery(&[(80, 4), (81, 9)]));
         assert_eq!(script, "add element ip moorlb backends {\n\t192.0.2.1 . 6 . 80 . 3 : 10.0.0.4 . 8080\n}\n");
     }
 
@@ -177,12 +181,12 @@ mod tests {
         let with_local = |ports: &[u16]| {
             let mut delivery = delivery(&[(80, 1), (81, 1)]);
             for (_, route) in delivery.routes.iter_mut().filter(|(frontend, _)| ports.contains(&frontend.port.number)) {
-                route.local = [Backend { local: true, ..route.inside[0] }].into();
+                Arc::make_mut(route).local = [Backend { local: true, ..route.inside[0] }].into();
             }
             delivery
         };
         let verbs = |old: &[u16], new: &[u16]| {
-            let script = difference(&with_local(old), &with_local(new), &Family::BOTH);
+            let script = difference(&with_local(old), &with_local(new));
             script.lines().filter_map(|line| line.strip_suffix(" element ip moorlb local {")).collect::<String>()
         };
         assert_eq!([verbs(&[], &[81]), verbs(&[81], &[])], ["add", "delete"]);
@@ -191,7 +195,7 @@ mod tests {
 
     #[test]
     fn no_change_is_no_script() {
-        assert_eq!(difference(&delivery(&[(80, 3)]), &delivery(&[(80, 3)]), &Family::BOTH), "");
+        assert_eq!(difference(&delivery(&[(80, 3)]), &delivery(&[(80, 3)])), "");
     }
 
     #[test]

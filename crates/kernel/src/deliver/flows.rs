@@ -13,8 +13,8 @@ use crate::nft::{self, TABLE};
 pub(super) type Suspects = BTreeMap<Frontend, bool>;
 
 /// TCP and SCTP are left out: a connection to a pod that is gone ends by itself, and the next one starts afresh.
-pub(super) fn suspects<'a>(old: &'a Delivery, new: &'a Delivery) -> impl Iterator<Item = (Frontend, bool)> {
-    let changed = old.changed_frontends(new).filter(|frontend| frontend.port.protocol == Protocol::Udp);
+pub(super) fn suspects(old: &Delivery, changed: &[Frontend]) -> impl Iterator<Item = (Frontend, bool)> {
+    let changed = changed.iter().copied().filter(|frontend| frontend.port.protocol == Protocol::Udp);
     changed.map(|frontend| (frontend, old.routes.get(&frontend).is_some_and(|route| !route.delegated)))
 }
 
@@ -22,7 +22,7 @@ pub(super) fn flush(suspects: &Suspects, delivery: &Delivery) -> io::Result<()> 
     let kinds: BTreeSet<_> = suspects.keys().map(|f| (Family::of(f.address), f.port.protocol)).collect();
     kinds.into_iter().try_for_each(|(family, protocol)| {
         conntrack::delete(family, protocol, |flow| {
-            let route = delivery.routes.get(&flow.frontend);
+            let route = delivery.routes.get(&flow.frontend).map(AsRef::as_ref);
             suspects.get(&flow.frontend).is_some_and(|was_ours| is_stale(flow, *was_ours, route))
         })
     })

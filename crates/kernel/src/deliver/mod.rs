@@ -77,6 +77,7 @@ impl Deliver {
         let (State::Unknown(old) | State::Adopted(old) | State::Loaded(old)) = &self.state;
         let old = Arc::clone(old);
         let same = Arc::ptr_eq(&old, delivery) || old == *delivery;
+        let changed = if same { Vec::new() } else { old.changed_frontends(delivery) };
         // Until a transaction has succeeded below.
         let state = std::mem::replace(&mut self.state, State::Unknown(Arc::clone(&old)));
         let applied = match state {
@@ -86,7 +87,9 @@ impl Deliver {
             }
             State::Loaded(_) if !tampered && same && self.update(String::new()) => Applied::Nothing,
             State::Loaded(_)
-                if !tampered && !same && self.update(elements::difference(&old, delivery, &self.families)) =>
+                if !tampered
+                    && !same
+                    && self.update(elements::difference(&old, delivery, &changed, &self.families)) =>
             {
                 Applied::Difference
             }
@@ -96,9 +99,7 @@ impl Deliver {
             }
         };
         self.state = State::Loaded(Arc::clone(delivery));
-        if !same {
-            self.suspect(flows::suspects(&old, delivery));
-        }
+        self.suspect(flows::suspects(&old, &changed));
         let flushed = flows::flush(&self.suspects, delivery);
         match &flushed {
             Ok(()) => self.suspects.clear(),
@@ -123,12 +124,13 @@ impl Deliver {
     fn load(&mut self, delivery: &Delivery) -> Result<(), Error> {
         let left = installed(&self.families).filter(|frontend| frontend.port.protocol == Protocol::Udp);
         self.suspect(left.map(|frontend| (frontend, true)).collect::<Vec<_>>());
-        self.suspect(flows::suspects(&Delivery::default(), delivery));
+        let (empty, all) = (Delivery::default(), Vec::from_iter(delivery.routes.keys().copied()));
+        self.suspect(flows::suspects(&empty, &all));
         let table = |family: &Family| {
             ruleset::delete(*family) + &ruleset::create(*family) + &ruleset::renew(*family, self.lapse)
         };
         let tables: String = self.families.iter().map(table).collect();
-        self.monitor.commit(&(tables + &elements::difference(&Delivery::default(), delivery, &self.families)))?;
+        self.monitor.commit(&(tables + &elements::difference(&empty, delivery, &all, &self.families)))?;
         self.renewed = Some(Instant::now());
         Ok(())
     }

@@ -33,8 +33,8 @@ struct Offer {
     /// The Node owns both objects, so that they go when it does.
     owner: OwnerReference,
     status: NodeReportStatus,
-    /// What the watch shows, if that is something else.
-    differs_from: Option<Option<NodeReportStatus>>,
+    /// What the watch shows.
+    stored: Option<NodeReportStatus>,
     is_probing: bool,
 }
 
@@ -60,8 +60,7 @@ impl Reporter {
             uid: node.uid.clone(),
             ..OwnerReference::default()
         };
-        let differs_from = (stored != Some(&status)).then(|| stored.cloned());
-        self.0.send_replace(Some(Offer { owner, status, differs_from, is_probing }));
+        self.0.send_replace(Some(Offer { owner, status, stored: stored.cloned(), is_probing }));
     }
 }
 
@@ -76,7 +75,7 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
         let outcome = async {
             // A watch that lags can show an old report that happens to be the wanted one, so a change always counts.
             let changed = written.as_ref().is_some_and(|last| last.status != offer.status);
-            if changed || (offer.differs_from.is_some() && written.as_ref() != Some(&offer)) {
+            if changed || (written.as_ref() != Some(&offer) && offer.stored.as_ref() != Some(&offer.status)) {
                 write_report(&cluster, &offer).await?;
                 let holdings = offer.status.l2.as_ref().map_or(0, |l2| l2.holdings.len());
                 rest = (REST_PER_HOLDING * holdings as u32).min(LONGEST_REST);

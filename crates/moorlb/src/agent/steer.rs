@@ -3,6 +3,7 @@
 //! Whatever goes wrong here costs only direct return. The program is taken off, and the deliver stage forwards alone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorlb_api::steer::{ServiceTraffic, SteerReport, Unsteered, Uplink};
@@ -104,7 +105,7 @@ impl Steerer {
         snapshot: &Snapshot,
         changed: &BTreeSet<Key>,
         viewpoint: Viewpoint<'_>,
-    ) -> Option<BTreeMap<Frontend, Route>> {
+    ) -> Option<BTreeMap<Frontend, Arc<Route>>> {
         if !matches!(self.progress, Progress::Applied | Progress::Amended) || !self.shortfalls.is_empty() {
             return None;
         }

@@ -1,6 +1,7 @@
 //! What a node forwards once the controller has decided.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use moorlb_net::{Backend, Delivery, Links, Listener, Route};
 use moorlb_plan::delivery::Viewpoint;
@@ -17,7 +18,7 @@ fn on_n1(world: &mut World, listeners: &[Listener], silent: &[&str]) -> Delivery
     steer::plan(&world.snapshot, viewpoint, &Links::default(), &Prober::default()).delivery
 }
 
-fn route(world: &mut World, silent: &[&str]) -> Route {
+fn route(world: &mut World, silent: &[&str]) -> Arc<Route> {
     on_n1(world, &[], silent).routes.into_values().next().unwrap()
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use moorlb_announce::l2::election::Memory;
 use moorlb_api::l2::Holding;
@@ -26,12 +27,12 @@ pub(super) struct Saved {
 }
 
 /// Starts with what the last agent saved. Each value sent is written in the background.
-pub(super) fn open(state_dir: &Path) -> watch::Sender<Saved> {
+pub(super) fn open(state_dir: &Path) -> watch::Sender<Arc<Saved>> {
     let path = state_dir.join(FILE);
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
     let saved = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Saved>(&bytes).ok());
     let saved = saved.filter(|saved| saved.boot == boot).unwrap_or(Saved { boot, ..Saved::default() });
-    let (sender, mut receiver) = watch::channel(saved);
+    let (sender, mut receiver) = watch::channel(Arc::new(saved));
     tokio::spawn(async move {
         let mut failing = false;
         while receiver.changed().await.is_ok() {

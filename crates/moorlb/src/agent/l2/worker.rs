@@ -34,9 +34,9 @@ pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,
     key: watch::Receiver<Option<Key>>,
     links: watch::Receiver<Links>,
-    store: watch::Sender<Saved>,
+    store: watch::Sender<Arc<Saved>>,
     observed: watch::Sender<Observed>,
-    saved: Saved,
+    saved: Arc<Saved>,
     segments: BTreeMap<String, Segment>,
     watchman: Watchman,
     problem: Option<String>,
@@ -47,7 +47,7 @@ impl Worker {
     pub(super) async fn new(
         duties: watch::Receiver<Option<Arc<Duties>>>,
         key: watch::Receiver<Option<Key>>,
-        store: watch::Sender<Saved>,
+        store: watch::Sender<Arc<Saved>>,
     ) -> io::Result<(Self, watch::Receiver<Observed>)> {
         let (links, saved) = (links::watch().await?, store.borrow().clone());
         let (observed, observations) = watch::channel(Observed::default());
@@ -153,35 +153,34 @@ impl Worker {
 
     fn publish(&mut self) {
         let (links, duties) = (self.links.borrow().clone(), self.duties.borrow().clone().unwrap_or_default());
-        let mut former = std::mem::take(&mut self.saved.holdings);
+        let saved = Arc::make_mut(&mut self.saved);
+        let mut former = std::mem::take(&mut saved.holdings);
         for (name, election) in elections(&self.segments) {
-            self.saved.elections.insert(name.clone(), election.memory());
+            saved.elections.insert(name.clone(), election.memory());
         }
-        self.saved.elections.retain(|name, _| links.named(name).is_some());
-        for (link, memory) in &self.saved.elections {
+        saved.elections.retain(|name, _| links.named(name).is_some());
+        for (link, memory) in &saved.elections {
             for held in &memory.holdings {
                 let mut holding = former.remove(&held.address).unwrap_or_else(|| arrival(&duties, link, held));
                 if !duties.names.is_empty() {
                     holding.standbys = held.standbys.iter().map(|mac| name_of(&duties, *mac)).collect();
                 }
-                self.saved
-                    .holdings
-                    .insert(held.address, Holding { link: link.clone(), term: held.term.into(), ..holding });
+                saved.holdings.insert(held.address, Holding { link: link.clone(), term: held.term.into(), ..holding });
             }
         }
         former.keys().for_each(|address| tracing::info!(%address, "no longer holding"));
 
         let is_up = |holding: &&Holding| links.named(&holding.link).is_some_and(|link| link.up);
-        let mut holdings: Vec<_> = self.saved.holdings.values().filter(is_up).cloned().collect();
+        let mut holdings: Vec<_> = saved.holdings.values().filter(is_up).cloned().collect();
         Holding::abridge(&mut holdings);
-        let conflicts = self.saved.elections.values().flat_map(|memory| &memory.conflicts);
+        let conflicts = saved.elections.values().flat_map(|memory| &memory.conflicts);
         let conflicts = conflicts.map(|(address, mac)| Conflict { address: *address, mac: mac.to_string() }).collect();
         let (silent, problem) = (self.watchman.silent(), self.problem.clone());
         if silent != self.observed.borrow().silent {
             tracing::info!(?silent, "the nodes that do not answer have changed");
         }
         set(&self.observed, Observed { links, silent, holdings: holdings.into(), conflicts, problem });
-        set(&self.store, self.saved.clone());
+        set(&self.store, Arc::clone(&self.saved));
     }
 }
 
