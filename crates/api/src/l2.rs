@@ -47,8 +47,9 @@ pub struct L2Report {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<L2Link>,
     /// The addresses that this node answers for.
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    pub holdings: Arc<[Holding]>,
+    // Two copies of one `Arc<Vec>` are equal at a glance. Those of an `Arc<[_]>` are compared entry by entry.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holdings: Arc<Vec<Holding>>,
     /// Pool addresses that some other host answers for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<Conflict>,

@@ -44,7 +44,7 @@ pub(super) struct L2 {
 struct Observed {
     links: Links,
     silent: BTreeSet<String>,
-    holdings: Arc<[Holding]>,
+    holdings: Arc<Vec<Holding>>,
     conflicts: Vec<Conflict>,
     problem: Option<String>,
 }
