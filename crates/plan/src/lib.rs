@@ -10,6 +10,7 @@ pub mod delivery;
 pub mod edge;
 pub mod eligibility;
 pub mod endpoints;
+pub mod essence;
 pub mod l2;
 pub mod metallb;
 pub mod model;

@@ -26,7 +26,7 @@ use moorlb_api::report::NodeReportStatus;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_net::Delivery;
 use moorlb_plan::delivery::Viewpoint;
-use moorlb_plan::{Key, model, text};
+use moorlb_plan::{Key, essence, model, text};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use crate::cluster::watch::Watches;
@@ -97,14 +97,17 @@ impl Agent {
         if let Some(snapshot) = &cached {
             steerer.resume(snapshot, &options.node_name);
         }
-        let informed = cached.is_some();
+        let (informed, own) = (cached.is_some(), options.node_name.clone());
         let watches = Watches::new(&cluster, cached.unwrap_or_default())
-            .with::<Service>()
+            .with_part_of::<Service>(|_, service| essence::of_service(service))
             .with::<EndpointSlice>()
             .with::<Node>()
             .with::<AddressPool>()
             .with::<BgpPeer>()
-            .with::<NodeReport>()
+            .with_part_of::<NodeReport>(move |node, report| match *node == own {
+                true => report,
+                false => essence::of_another_nodes_report(report),
+            })
             .with_metallb();
         let reporter = Reporter::start(&cluster);
         let figures = Figures::new(metrics, &options.node_name);

@@ -7,7 +7,7 @@ use moorlb_plan::{Key, Snapshot};
 #[derive(Debug, PartialEq)]
 pub(crate) enum Change {
     Nothing,
-    /// Only what the controller has said of a Service, or what an agent has found: nobody forwards by it.
+    /// Only what an agent has found: nobody forwards by it.
     Remarks,
     /// The endpoints of these Services, by far the most frequent change, and perhaps remarks.
     Endpoints(BTreeSet<Key>),

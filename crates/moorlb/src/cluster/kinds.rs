@@ -10,7 +10,7 @@ use moorlb_api::report::NodeReportStatus;
 use moorlb_api::steer::{SteerReport, Uplink};
 use moorlb_api::{AddressPool, BgpPeer, Labels, NodeReport, names};
 use moorlb_plan::bgp::Peer;
-use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice, Status};
+use moorlb_plan::model::{HostPortPod, Node, Pool, Service, Slice};
 use moorlb_plan::{Key, Snapshot};
 
 use super::watch::Kind;
@@ -38,13 +38,7 @@ macro_rules! kind {
 }
 
 kind!(core::Service => services: Key, Service,
-    |service| Key::of(&service.metadata), Some(Service::from(service)).filter(Service::is_relevant),
-fn change(old: Option<&Service>, new: Option<&Service>) -> Change {
-    Change::between(old, new, |service| {
-        let status = Status { assignment: service.status.assignment.clone(), ..Status::default() };
-        Service { resource_version: String::new(), status, ..service.clone() }
-    })
-});
+    |service| Key::of(&service.metadata), Some(Service::from(service)).filter(Service::is_relevant));
 
 kind!(EndpointSlice => slices: Key, Slice, |slice| Key::of(&slice.metadata), Slice::of(slice),
 const LABELS: &str = "!service.kubernetes.io/headless";

@@ -78,6 +78,7 @@ pub(crate) struct Watches {
     tasks: JoinSet<()>,
 }
 
+type Part<K> = Box<dyn Fn(&<K as Kind>::Key, <K as Kind>::Value) -> <K as Kind>::Value + Send>;
 type Edit = Box<dyn FnOnce(&mut Snapshot) -> Change + Send>;
 
 enum Update {
@@ -113,9 +114,16 @@ impl Watches {
         }
     }
 
-    pub(crate) fn with<K: Kind>(mut self) -> Self {
+    pub(crate) fn with<K: Kind>(self) -> Self {
+        self.with_part_of::<K>(|_, value| value)
+    }
+
+    pub(crate) fn with_part_of<K: Kind>(
+        mut self,
+        part: impl Fn(&K::Key, K::Value) -> K::Value + Send + 'static,
+    ) -> Self {
         self.unlisted.insert(K::kind(&()).into_owned());
-        self.tasks.spawn(follow::<K>(self.cluster.clone(), self.sender.clone()));
+        self.tasks.spawn(follow::<K>(self.cluster.clone(), Box::new(part), self.sender.clone()));
         self
     }
 
@@ -164,7 +172,12 @@ impl Watches {
     }
 }
 
-async fn follow<K: Kind>(cluster: Cluster, updates: mpsc::Sender<Update>) {
+async fn follow<K: Kind>(cluster: Cluster, part: Part<K>, updates: mpsc::Sender<Update>) {
+    let entry = move |object: K| {
+        let (key, value) = object.entry();
+        let value = value.map(|value| part(&key, value));
+        (key, value)
+    };
     let kind = K::kind(&()).into_owned();
     let config = watcher::Config::default().labels(K::LABELS).timeout(SECONDS).page_size(PAGE);
     let mut events = watcher::watcher(K::api(&cluster), config).boxed();
@@ -177,7 +190,7 @@ async fn follow<K: Kind>(cluster: Cluster, updates: mpsc::Sender<Update>) {
                 continue;
             }
             Ok(Event::InitApply(object)) => {
-                let (key, value) = object.entry();
+                let (key, value) = entry(object);
                 listing.extend(value.as_ref().map(|value| (key, compact(value))));
                 continue;
             }
@@ -189,7 +202,7 @@ async fn follow<K: Kind>(cluster: Cluster, updates: mpsc::Sender<Update>) {
                 });
                 Update::List { kind: kind.clone(), replace }
             }
-            Ok(Event::Apply(object)) => edit::<K>(object.entry()),
+            Ok(Event::Apply(object)) => edit::<K>(entry(object)),
             Ok(Event::Delete(object)) => edit::<K>((object.entry().0, None)),
             Err(error) => {
                 let error = name_missing_crd::<K>(api_error(error));

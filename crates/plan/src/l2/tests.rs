@@ -81,7 +81,10 @@ impl Cluster {
     }
 
     fn duties(&self, node: &str) -> Duties {
-        duties(&self.0, &self.0.nodes[node], &links(node))
+        let [whole, kept] = [&self.0, &crate::essence::kept_by(node, &self.0)]
+            .map(|snapshot| duties(snapshot, &self.0.nodes[node], &links(node)));
+        assert_eq!(whole, kept, "what an agent leaves out changes its duties");
+        kept
     }
 
     /// `link: node/tier/preference ...` for the first address, as node a sees it.
@@ -147,12 +150,16 @@ fn under_local_a_node_without_endpoints_ranks_below_a_cordoned_one_unless_it_ste
     );
     assert_eq!(duties.watched.into_values().collect::<Vec<_>>(), ["c"]);
 
-    for node in NAMES {
-        let eth0 = &links(node).0[0];
-        let uplink = json!({"name": "eth0", "mac": eth0.mac, "addresses": eth0.addresses});
-        cluster.0.reports.get_mut(node).unwrap().steer = from_value(json!({"links": [uplink]})).unwrap();
+    for (verdict, tier) in [("direct", 0), ("filtered", 4)] {
+        for node in NAMES {
+            let eth0 = &links(node).0[0];
+            let uplink =
+                json!({"name": "eth0", "mac": eth0.mac, "addresses": eth0.addresses, "ipv4": {verdict: NAMES}});
+            cluster.0.reports.get_mut(node).unwrap().steer = from_value(json!({"links": [uplink]})).unwrap();
+        }
+        assert_eq!(cluster.line(), format!("eth0: a/{tier}/0 b/0/1 c/1/1"));
+        cluster.duties("b");
     }
-    assert_eq!(cluster.line(), "eth0: a/0/0 b/0/1 c/1/1");
 }
 
 #[test]

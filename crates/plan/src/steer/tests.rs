@@ -67,7 +67,14 @@ impl Story {
         let mut prober = Prober::default();
         prober.follow(&plan(&self.snapshot, viewpoint, links, &prober).pairs);
         prober.hear(|_| true);
-        plan(&self.snapshot, viewpoint, links, &prober)
+        let [whole, kept] = [&self.snapshot, &crate::essence::kept_by(node, &self.snapshot)]
+            .map(|snapshot| plan(snapshot, viewpoint, links, &prober));
+        assert_eq!(
+            (&whole.delivery, &whole.steering),
+            (&kept.delivery, &kept.steering),
+            "an agent leaves out too much"
+        );
+        kept
     }
 
     /// What `a` does: each node's weight and way, then the pods for relayed flows and for flows kept here.

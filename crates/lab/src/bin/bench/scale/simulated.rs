@@ -19,7 +19,7 @@ impl Simulated {
         });
         let names: Vec<_> = (0..count).map(|number| format!("simulated-{number}")).collect();
         for (number, name) in names.iter().enumerate() {
-            objects(name, number, &version).iter().for_each(|object| drop(lab.api().create(object)));
+            objects(name, number, &names, &version).iter().for_each(|object| drop(lab.api().create(object)));
         }
         let renewers = names.chunks(count.div_ceil(RENEWERS)).map(|names| {
             let (api, names, (stop, stopped)) = (lab.api().clone(), names.to_vec(), mpsc::channel());
@@ -53,10 +53,13 @@ impl Drop for Simulated {
     }
 }
 
-/// They are on a subnet of their own, which the lab's router does not have.
-fn objects(name: &str, number: usize, version: &str) -> [Value; 2] {
+/// They share a subnet of their own, which the lab's router does not have, and each has probed all the others.
+fn objects(name: &str, number: usize, all: &[String], version: &str) -> [Value; 2] {
     let (high, low) = (number / 250, number % 250 + 1);
     let link = json!({"name": "eth0", "mac": format!("02:00:00:09:{high:02x}:{low:02x}"), "up": true, "primary": true, "subnets": ["10.100.0.0/16"]});
+    let others: Vec<_> = all.iter().filter(|other| *other != name).collect();
+    let addresses = [format!("10.100.{high}.{low}/16")];
+    let uplink = json!({"name": "eth0", "mac": link["mac"], "addresses": addresses, "ipv4": {"direct": others}});
     let listeners = [22, 10250, 10256].map(|port| json!({"protocol": "TCP", "port": port, "address": "0.0.0.0"}));
     [
         json!({
@@ -66,7 +69,7 @@ fn objects(name: &str, number: usize, version: &str) -> [Value; 2] {
         }),
         json!({
             "apiVersion": "moorlb.io/v1beta1", "kind": "NodeReport", "metadata": {"name": name}, "spec": {},
-            "status": {"version": version, "listeners": listeners, "l2": {"links": [link]}},
+            "status": {"version": version, "listeners": listeners, "l2": {"links": [link]}, "steer": {"links": [uplink]}},
         }),
     ]
 }
