@@ -4,6 +4,7 @@
 
 mod churn;
 mod faults;
+mod fresh;
 mod settled;
 mod watchers;
 
@@ -74,7 +75,7 @@ pub fn run(moorlb: &Path, seed: u64, duration: Duration) {
             println!("settled   {}", scene.footprint());
         }
     });
-    settled::compare_with_a_fresh_start(&scene.lab);
+    fresh::compare(&scene.lab);
 }
 
 /// Ends the watchers also when the run panics.

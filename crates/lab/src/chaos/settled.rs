@@ -1,14 +1,14 @@
 //! What must hold once the faults have ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Scene;
 use crate::api::{items, text};
-use crate::{Lab, Node, Service, equal, within};
+use crate::{Lab, Service, equal, within};
 
 /// TCP backs off for long during an outage, and so the agents' watches can.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) fn check(scene: &Scene, churned: &[(Service, u16)]) {
     let lab = &scene.lab;
@@ -43,31 +43,4 @@ fn answers(lab: &Lab, service: &Service, port: u16) -> Result<(), String> {
         let dial = lab.client().dial((*ip, port));
         dial.fetch_tcp().and(dial.fetch_udp()).map(drop).map_err(|failure| format!("{ip} port {port}: {failure:?}"))
     })
-}
-
-/// Cleans each node in turn, and expects a new agent to arrive at the rules that the old one had.
-pub(super) fn compare_with_a_fresh_start(lab: &Lab) {
-    for node in lab.nodes() {
-        let (survived, agent) = (rules(node), lab.agent(node));
-        agent.stop();
-        let cleanup = lab.moorlb_on(node, &["cleanup", "--state-dir", &node.state_dir().to_string_lossy()]);
-        assert!(cleanup.success() && rules(node).is_empty(), "cleanup failed on {}: {cleanup:?}", node.name());
-        agent.start();
-        within(PATIENCE, &format!("{} has the rules of a fresh start", node.name()), || {
-            let fresh = rules(node);
-            equal(Vec::from_iter(survived.symmetric_difference(&fresh).take(20).cloned()), [""; 0])
-        });
-    }
-}
-
-/// MoorLB's rules and set elements, without handles, timers or order.
-fn rules(node: &Node) -> BTreeSet<String> {
-    let ruleset = node.try_sh("nft --json list ruleset").json();
-    let objects = items(&ruleset["nftables"]).iter().flat_map(|object| object.as_object().into_iter().flatten());
-    let ours = objects.filter(|(_, object)| object["table"] == "moorlb" && object["name"] != "alive");
-    let lines = ours.flat_map(|(kind, object)| {
-        let place = format!("{kind} {} {} {}", object["family"], object["name"], object["chain"]);
-        items(&object["elem"]).iter().chain([&object["expr"]]).map(move |part| format!("{place} {part}"))
-    });
-    lines.collect()
 }
