@@ -10,15 +10,15 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::support::*;
 
-/// Connects until the edge refuses, which it must do at once and not by leaving the client waiting.
+const REFUSALS: u64 = 21;
+
+/// Connects until the edge keeps refusing, which it must do at once and not by leaving the client waiting. One
+/// refusal does not show that it is full: a thread that finds nobody to accept holds a descriptor for a moment.
 fn fill(lab: &Lab) -> Vec<Connection> {
     let dial = lab.outside().dial(front(lab, 80)).timeout(Duration::from_secs(20));
-    let admitted: Vec<_> =
-        (0..200).map_while(|_| dial.tcp().inspect_err(|e| assert_eq!(*e, Failure::Reset)).ok()).collect();
+    let admit = || (0..REFUSALS).find_map(|_| dial.tcp().inspect_err(|e| assert_eq!(*e, Failure::Reset)).ok());
+    let admitted: Vec<_> = std::iter::from_fn(admit).take(200).collect();
     assert!((10..200).contains(&admitted.len()), "{} were admitted", admitted.len());
-    for _ in 0..20 {
-        assert_eq!(fetch(lab, 80), Err(Failure::Reset));
-    }
     admitted.iter().for_each(|connection| connection.echo(100_000).unwrap());
     admitted
 }
@@ -46,7 +46,7 @@ pub(crate) fn refuses_clients_beyond_its_descriptors(lab: &Lab) {
     let edge = Edge::with_file(lab, &file, &["prlimit", "--nofile=200"], &["--metrics-address", METRICS]);
     let admitted = fill(lab);
     assert_eq!(metric(lab, "connection_limit", "TCP"), admitted.len() as u64);
-    assert_eq!(metric(lab, "refused_total", "\"limit\""), 21);
+    assert_eq!(metric(lab, "refused_total", "\"limit\""), REFUSALS);
     edge.reloads_after(|| drop(lab.write("values.yaml", values(&["80.tcp", "81.tcp"], &[NODE1]))));
     drop(admitted);
     wait_for_server(lab, 81, "node1");
