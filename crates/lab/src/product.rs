@@ -107,6 +107,11 @@ impl Lab {
         host.run(self.moorlb_command(host, Account::Admin).args(args))
     }
 
+    /// Runs `moorlb cleanup` on a node.
+    pub fn cleanup(&self, node: &Node) -> Output {
+        self.moorlb_on(node, &["cleanup", "--state-dir", &node.state_dir().to_string_lossy()])
+    }
+
     /// The binary with `KUBECONFIG` set and no arguments, for [`Host::run`] or [`Host::spawn`].
     pub fn moorlb_command(&self, host: &Host, account: Account) -> Command {
         let mut command = host.command(self.binary());

@@ -35,10 +35,10 @@ pub fn within<C: Check>(deadline: Duration, what: &str, mut check: impl FnMut() 
 
 /// When `done` first held, to within a few milliseconds. For measuring: the pauses of [`eventually`] grow.
 #[track_caller]
-pub fn moment(what: &str, mut done: impl FnMut() -> bool) -> Instant {
+pub fn moment(deadline: Duration, what: &str, mut done: impl FnMut() -> bool) -> Instant {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < Duration::from_secs(120), "not within two minutes: {what}");
+        assert!(start.elapsed() < deadline, "not within {deadline:?}: {what}");
         sleep(Duration::from_millis(2));
     }
     Instant::now()

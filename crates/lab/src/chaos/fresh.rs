@@ -29,7 +29,7 @@ pub(super) fn compare(lab: &Lab) {
         }
         let agent = lab.agent(node);
         agent.stop();
-        let cleanup = lab.moorlb_on(node, &["cleanup", "--state-dir", &node.state_dir().to_string_lossy()]);
+        let cleanup = lab.cleanup(node);
         assert!(cleanup.success() && rules(node).is_empty(), "cleanup failed on {}: {cleanup:?}", node.name());
         agent.start();
         within(PATIENCE, &format!("{} has the kernel of a fresh start", node.name()), || {

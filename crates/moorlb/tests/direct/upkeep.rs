@@ -116,7 +116,7 @@ pub(super) fn cleanup_removes_only_moorlbs_filters(lab: &Lab) {
     agent.stop();
     let _restart = Finally(|| agent.start());
     reaches(lab, &[at(node)], &pods);
-    let output = lab.moorlb_on(node, &["cleanup", "--state-dir", node.state_dir().to_str().unwrap()]);
+    let output = lab.cleanup(node);
     assert!(output.success(), "{}", output.stderr);
     assert!(!filters().contains("moorlb") && filters().contains("u32"), "{}", filters());
     for id in programs {

@@ -149,7 +149,7 @@ fn a_new_node_serves_once_it_has_probed_the_others(lab: &Lab) {
     let (slow, newcomer) = (lab.agent(lab.node(0)), lab.node(1));
     let link = lab.api().get("NodeReport", newcomer.name())["status"]["steer"]["links"][0].clone();
     lab.agent(newcomer).stop();
-    assert!(lab.moorlb_on(newcomer, &["cleanup", "--state-dir", newcomer.state_dir().to_str().unwrap()]).success());
+    assert!(lab.cleanup(newcomer).success());
     lab.api().delete("Lease", "moorlb-system/moorlb-agent-node2");
     lab.api().delete("NodeReport", newcomer.name());
     eventually("the first node forgets it", || {

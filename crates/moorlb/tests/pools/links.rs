@@ -140,7 +140,7 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
 
     assert_ne!(without_pods(routing()), untouched);
     lab.agent(first).stop();
-    let cleanup = lab.moorlb_on(first, &["cleanup", "--state-dir", &first.state_dir().to_string_lossy()]);
+    let cleanup = lab.cleanup(first);
     assert!(cleanup.success(), "{}", cleanup.stderr);
     assert_eq!(without_pods(routing()), untouched);
     assert!(!first.sh("nft list tables").contains("moorlb") && !first.state_dir().exists());

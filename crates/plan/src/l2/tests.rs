@@ -150,11 +150,10 @@ fn under_local_a_node_without_endpoints_ranks_below_a_cordoned_one_unless_it_ste
     );
     assert_eq!(duties.watched.into_values().collect::<Vec<_>>(), ["c"]);
 
-    for (verdict, tier) in [("direct", 0), ("filtered", 4)] {
+    for (reach, tier) in [(json!({}), 0), (json!({"direct": NAMES}), 0), (json!({"filtered": NAMES}), 4)] {
         for node in NAMES {
             let eth0 = &links(node).0[0];
-            let uplink =
-                json!({"name": "eth0", "mac": eth0.mac, "addresses": eth0.addresses, "ipv4": {verdict: NAMES}});
+            let uplink = json!({"name": "eth0", "mac": eth0.mac, "addresses": eth0.addresses, "ipv4": reach});
             cluster.0.reports.get_mut(node).unwrap().steer = from_value(json!({"links": [uplink]})).unwrap();
         }
         assert_eq!(cluster.line(), format!("eth0: a/{tier}/0 b/0/1 c/1/1"));

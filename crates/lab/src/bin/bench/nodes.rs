@@ -9,6 +9,8 @@ use moorlb_lab::{Daemon, Failure, KubeProxy, Lab, moment};
 
 use crate::Options;
 
+const DEADLINE: Duration = Duration::from_secs(30);
+
 const TARGET_MS: f64 = 100.0;
 const TARGET_MEMORY_RATIO: f64 = 0.5;
 /// How long one attempt waits, and so the most that a dropped packet adds to a figure.
@@ -53,7 +55,7 @@ fn first_answers(lab: &Lab, rounds: u16) {
 
 fn first_answer(lab: &Lab, target: SocketAddr) -> Instant {
     let dial = lab.client().dial(target).timeout(ATTEMPT);
-    moment("it answers", || dial.fetch_tcp().is_ok())
+    moment(DEADLINE, "it answers", || dial.fetch_tcp().is_ok())
 }
 
 /// The times that MoorLB promises, from the change to its effect on packets.
@@ -79,13 +81,13 @@ fn reactions(lab: &Lab, rounds: u16) {
             sleep(Duration::from_millis(rand::random_range(200..1200)));
             let start = Instant::now();
             change();
-            samples.push_ms(moment(what, done) - start);
+            samples.push_ms(moment(DEADLINE, what, done) - start);
         };
 
         pods[0].set_ready(true);
         let holder = service("a");
         let flow = dial.udp().expect("a UDP socket");
-        moment("the flow is answered", || flow.ask().is_ok());
+        moment(DEADLINE, "the flow is answered", || flow.ask().is_ok());
         let waiting = service("b");
         waiting.wait_for_reason("PortConflict");
         time(&mut || pods[0].set_ready(false), &|| flow.ask() == Err(Failure::Refused));
@@ -94,7 +96,7 @@ fn reactions(lab: &Lab, rounds: u16) {
         let mut listener = None;
         time(&mut || listener = Some(node.serve("host", port)), &|| answers("host"));
         drop(listener);
-        moment("the Service has its port again", || answers("b"));
+        moment(DEADLINE, "the Service has its port again", || answers("b"));
         time(&mut || waiting.delete(), &|| dial.fetch_tcp() == Err(Failure::Refused));
     }
 

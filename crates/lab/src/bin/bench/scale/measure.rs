@@ -11,6 +11,8 @@ use socket2::{Domain, Socket, Type};
 use super::cluster::{Cluster, PATIENCE, PORT};
 use crate::Options;
 
+const DEADLINE: Duration = Duration::from_secs(120);
+
 pub(super) struct Figures {
     pub(super) creating: f64,
     pub(super) addressing: f64,
@@ -51,7 +53,7 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
     let (agent_mib, controller_mib) = (mib(&agent), mib(&lab.controller()));
 
     agent.stop();
-    assert!(lab.moorlb_on(node, &["cleanup", "--state-dir", &node.state_dir().to_string_lossy()]).success());
+    assert!(lab.cleanup(node).success());
     sleep(Duration::from_secs(2));
     let kernel_before = kernel_mib();
     let cold = cold_start(&agent, node, cluster.frontend(services - 1));
@@ -115,7 +117,7 @@ fn changes(cluster: &Cluster, from: &Host, target: SocketAddr, rounds: usize, pa
         sleep(pause);
         let start = Instant::now();
         cluster.point_at(pod);
-        moment("the new pod answers", || dial.fetch_tcp().is_ok_and(|answer| answer.server == pod.name()));
+        moment(DEADLINE, "the new pod answers", || dial.fetch_tcp().is_ok_and(|answer| answer.server == pod.name()));
         // In the first round the pod may have been an endpoint already.
         if round > 0 {
             samples.push_ms(start.elapsed());
@@ -128,7 +130,7 @@ fn changes(cluster: &Cluster, from: &Host, target: SocketAddr, rounds: usize, pa
 fn cold_start(daemon: &Daemon, from: &Host, target: SocketAddr) -> f64 {
     let (start, dial) = (Instant::now(), from.dial(target).timeout(Duration::from_millis(20)));
     daemon.start();
-    moment("the last Service answers", || dial.fetch_tcp().is_ok());
+    moment(DEADLINE, "the last Service answers", || dial.fetch_tcp().is_ok());
     start.elapsed().as_secs_f64()
 }
 
@@ -143,7 +145,7 @@ pub(super) fn failover(cluster: &Cluster) -> (usize, f64) {
         held.iter().step_by((held.len() / 500).max(1)).take(500).map(|ip| (*ip, PORT).into()).collect();
     let all_accept = || {
         let mut waiting = sample.clone();
-        moment("every address accepts a connection", || {
+        moment(DEADLINE, "every address accepts a connection", || {
             let attempts: Vec<_> = waiting.iter().map(|target| connect(*target)).collect();
             sleep(Duration::from_millis(40));
             let mut accepted = attempts.iter().map(|attempt| attempt.peer_addr().is_ok());
