@@ -13,7 +13,6 @@ mod logging;
 mod metrics;
 #[cfg(test)]
 mod reference;
-mod rest;
 mod retirement;
 mod shutdown;
 

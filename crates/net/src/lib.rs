@@ -2,14 +2,18 @@
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
+pub mod affinity;
 pub mod bgp;
 mod delivery;
 mod floating;
+pub mod health;
 mod link;
 mod mapping;
 mod port;
+pub mod rules;
 mod saved;
 mod steering;
+mod throttle;
 
 pub use delivery::{Backend, Delivery, Frontend, Route};
 pub use floating::{Candidacies, Candidate, ReturnPath};
@@ -18,6 +22,7 @@ pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target
 pub use port::{Listener, Port, PortRange, Protocol};
 pub use saved::read_text;
 pub use steering::{Entrance, LOCAL_PRIORITY, NodeId, Peer, Probe, Share, Spread, Steering, UNREAD_PRIORITY, Way};
+pub use throttle::Throttle;
 
 use std::fmt;
 use std::net::IpAddr;

@@ -10,13 +10,13 @@ use moorlb_plan::Snapshot;
 use serde::{Deserialize, Serialize};
 
 use super::state_dir;
-use crate::rest::Rest;
+use moorlb_net::Throttle;
 
 pub(super) const FILE: &str = "snapshot.json";
 /// Raised when an older agent would misread the file. A field that is added needs only a default.
 const VERSION: u32 = 1;
 /// A large snapshot is written less often, so that it takes a hundredth of the time.
-const AFTER_SAVING: Rest = Rest { factor: 100, longest: Duration::from_secs(10) };
+const AFTER_SAVING: Throttle = Throttle { factor: 100, longest: Duration::from_secs(10) };
 
 pub(super) struct Cache {
     path: PathBuf,

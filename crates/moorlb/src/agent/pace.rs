@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::rest::Rest;
+use moorlb_net::Throttle;
 
 /// Under constant churn, whole plans get a fifth of the time.
-const PROMPT: Rest = Rest { factor: 4, longest: Duration::from_millis(800) };
+const PROMPT: Throttle = Throttle { factor: 4, longest: Duration::from_millis(800) };
 /// For changes that the kernel has already, or does not need: a hundredth of the time.
-const LEISURELY: Rest = Rest { factor: 100, longest: Duration::from_secs(20) };
+const LEISURELY: Throttle = Throttle { factor: 100, longest: Duration::from_secs(20) };
 
 pub(super) struct Pace {
     /// When the last whole plan was finished, and how long it took.

@@ -31,10 +31,10 @@ use crate::cluster::events::Events;
 use crate::cluster::watch::{self, Watches};
 use crate::cluster::{self, ApiError, Cluster, Doubt};
 use crate::metrics::{Metrics, Part, catalog};
-use crate::rest::Rest;
 use crate::shutdown::Shutdown;
 use election::Election;
 use liveness::Liveness;
+use moorlb_net::Throttle;
 use moves::Moves;
 use resources::ResourceWriter;
 pub(crate) use services::{Role, ServiceWriter};
@@ -174,7 +174,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
                 moves.review(snapshot);
                 temporary = plan.is_temporary;
                 services.want(snapshot, plan.services, now);
-                (stale, rested) = (false, Instant::now() + Rest::AFTER_PLANNING.after(started.elapsed()));
+                (stale, rested) = (false, Instant::now() + Throttle::AFTER_PLANNING.after(started.elapsed()));
             }
         }
     }

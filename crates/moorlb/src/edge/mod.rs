@@ -28,8 +28,8 @@ use crate::cluster;
 use crate::cluster::watch::Watches;
 use crate::commands::output;
 use crate::metrics::{Access, scrape};
-use crate::rest::Rest;
 use crate::shutdown::Shutdown;
+use moorlb_net::Throttle;
 use publisher::Publisher;
 use table::{Row, Table};
 
@@ -133,7 +133,7 @@ impl Edge {
                 () = sleep_until(rested), if stale => {
                     let started = Instant::now();
                     self.reconcile();
-                    (stale, rested) = (false, Instant::now() + Rest::AFTER_PLANNING.after(started.elapsed()));
+                    (stale, rested) = (false, Instant::now() + Throttle::AFTER_PLANNING.after(started.elapsed()));
                 }
             }
         }

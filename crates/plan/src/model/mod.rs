@@ -1,6 +1,7 @@
 //! The cluster as the planner sees it: only the fields that matter, already parsed.
 
 mod assignment;
+mod changes;
 mod node;
 mod pod;
 mod pool;
@@ -9,6 +10,7 @@ mod service;
 mod slice;
 
 pub use assignment::{Assignment, NodeShare};
+pub use changes::Changes;
 pub use node::Node;
 pub use pod::HostPortPod;
 pub use pool::Pool;

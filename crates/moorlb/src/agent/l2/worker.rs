@@ -24,11 +24,11 @@ use super::segment::Segment;
 use super::store::Saved;
 use super::watchman::{Peers, Watchman};
 use super::{Observed, set};
-use crate::rest::Rest;
+use moorlb_net::Throttle;
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
-const AFTER_PUBLISHING: Rest = Rest { factor: 19, longest: Duration::from_millis(500) };
+const AFTER_PUBLISHING: Throttle = Throttle { factor: 19, longest: Duration::from_millis(500) };
 
 pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,

@@ -1,0 +1,162 @@
+//! What one node's kernel does for the Services: the plan's output, and the input of nftables and eBPF.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::{Entrance, Frontend, Mac, NodeId, Peer};
+
+/// A Service as the kernel knows it. Its traffic is counted under this number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceId(pub u64);
+
+/// Every Service's rules. No two have a frontend in common.
+pub type Services = BTreeMap<ServiceId, Arc<ServiceRules>>;
+
+/// New rules for some Services; `None` removes one. Once all are applied, no two Services have a frontend in common.
+pub type RuleChanges = BTreeMap<ServiceId, Option<Arc<ServiceRules>>>;
+
+/// What nftables needs to know of the node itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeRules {
+    /// Prefixes that this node attracts whole, without overlaps. It refuses their unused addresses.
+    pub aggregates: Vec<IpNet>,
+    /// Where this node's own pods are. They count as inside the cluster and keep their address.
+    pub pod_networks: Vec<IpNet>,
+    /// The node's own addresses, at most one of each family.
+    pub node_addresses: Vec<IpAddr>,
+}
+
+/// What eBPF needs to know of the node's links and its neighbours on them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Neighbors {
+    /// Indexes of the links whose incoming packets are steered.
+    pub links: BTreeSet<u32>,
+    pub peers: Vec<Peer>,
+    /// Further MACs that the peers' frames can come from.
+    pub aliases: BTreeMap<Mac, NodeId>,
+}
+
+/// What one node does with one Service's packets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceRules {
+    /// Sorted by frontend.
+    pub routes: Vec<Route>,
+    /// Ports with the same endpoints share a group, so that each endpoint is stored once.
+    pub groups: Vec<BackendGroup>,
+    /// No interface has these addresses, so the node answers their ping and refuses their undeclared ports. Other
+    /// Services may have them too.
+    pub vips: Vec<IpAddr>,
+    /// The clients that may connect, of both families and without overlaps. `None` admits all.
+    pub allowed: Option<Arc<[IpNet]>>,
+    /// How long after its last new connection a client keeps its backend, on all of the Service's ports.
+    pub affinity: Option<Duration>,
+    /// The cluster's own service proxy forwards. Only `allowed` applies, and the groups are empty.
+    pub delegated: bool,
+    /// Every connection gets SNAT, so that replies return to the host also where the CNI bypasses netfilter.
+    pub masqueraded: bool,
+}
+
+/// Where one frontend leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub frontend: Frontend,
+    pub entrance: Entrance,
+    /// An index into [`ServiceRules::groups`].
+    pub group: usize,
+    /// The port of each backend that has none of its own.
+    pub target_port: u16,
+}
+
+/// Backends of one family. Each list is sorted, and has at most [`BackendGroup::MAX_BACKENDS`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BackendGroup {
+    /// For this node's own processes and pods. Empty refuses the connection.
+    pub inside: Arc<[Backend]>,
+    /// For every other client. Empty refuses the connection.
+    pub outside: Arc<[Backend]>,
+    /// For packets that eBPF keeps for a pod on this node. Empty leaves them to `outside`.
+    pub local: Arc<[Backend]>,
+    /// Terminating but still serving. In no list they get no new flows, yet keep those that they have.
+    pub draining: Arc<[Backend]>,
+    /// `None` leaves the group's frontends to nftables alone.
+    pub spread: Option<Spread>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Backend {
+    pub address: IpAddr,
+    /// Set only where a named target port has different numbers in different pods.
+    pub port: Option<u16>,
+    /// On this node, so its replies pass through here without SNAT. One Service's word for it binds no other.
+    pub local: bool,
+}
+
+/// How eBPF spreads a group's flows over nodes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Spread {
+    /// Sorted by node, with at most [`Spread::MAX_NODES`] that are not `Nat`. Empty leaves new flows to nftables.
+    pub shares: Arc<[Share]>,
+    /// Under affinity: the pods that get new clients, sorted by address. Otherwise empty.
+    pub pods: Arc<[Pod]>,
+    /// nftables has a pod on this node.
+    pub serves: bool,
+    /// nftables reaches pods on other nodes.
+    pub relays: bool,
+}
+
+/// One node's part of a group's new flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Share {
+    pub node: NodeId,
+    /// With no weight a node gets no new flows, but keeps the UDP flows that it has.
+    pub weight: u32,
+    pub path: Path,
+}
+
+/// A pod that a client can stick to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pod {
+    pub address: IpAddr,
+    pub node: NodeId,
+    pub path: Path,
+}
+
+/// How a flow gets from the entry node to a backend's node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Path {
+    /// They are the same node.
+    Local,
+    /// By MAC, with its addresses unchanged. The reply goes straight to the client (DSR).
+    Direct,
+    /// Over the pod network, with SNAT.
+    Nat,
+}
+
+impl BackendGroup {
+    pub const MAX_BACKENDS: usize = 1024;
+
+    /// The backends that get new flows, some more than once.
+    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+        self.inside.iter().chain(self.outside.iter()).chain(self.local.iter())
+    }
+}
+
+impl Spread {
+    /// A table has 256 members, and one of them stands for `Nat`.
+    pub const MAX_NODES: usize = 255;
+}
+
+impl ServiceRules {
+    pub fn route(&self, frontend: &Frontend) -> Option<&Route> {
+        let position = self.routes.binary_search_by_key(frontend, |route| route.frontend).ok()?;
+        self.routes.get(position)
+    }
+
+    pub fn admits(&self, client: IpAddr) -> bool {
+        self.allowed.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&client)))
+    }
+}
