@@ -1,4 +1,4 @@
-//! ARP, NDP, holder election, BGP and BFD as state machines without I/O.
+//! ARP, NDP, holder election, health checks, BGP and BFD as state machines without I/O.
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
@@ -6,4 +6,15 @@
 
 pub mod bfd;
 pub mod bgp;
+pub mod health;
 pub mod l2;
+mod timers;
+
+use std::time::Duration;
+
+/// A moment, as the time since any fixed start on a monotonic clock.
+pub type Time = Duration;
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}

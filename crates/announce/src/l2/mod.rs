@@ -1,18 +1,11 @@
 //! Floating addresses on one Ethernet link: who holds each, and how neighbours learn it.
 
-mod agenda;
 pub mod election;
 pub mod frame;
-pub mod liveness;
 pub mod neighbor;
-
-use std::time::Duration;
 
 use frame::{Frame, Key};
 use neighbor::Message;
-
-/// A moment, as the time since any fixed start on a monotonic clock.
-pub type Time = Duration;
 
 /// Anything that crosses the link.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,8 +27,4 @@ impl Packet {
             Self::Agent(frame) => frame.encode(key),
         }
     }
-}
-
-const fn millis(count: u64) -> Duration {
-    Duration::from_millis(count)
 }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use moorlb_announce::Time;
+use moorlb_announce::l2::Packet;
 use moorlb_announce::l2::election::{Election, Holding, Memory};
 use moorlb_announce::l2::neighbor::{Body, Message};
-use moorlb_announce::l2::{Packet, Time};
 use moorlb_net::{Candidacies, Candidate, Link, Mac, mix};
 
 pub(crate) const GATEWAY: Mac = Mac([2, 0, 0, 0, 0xff, 0xfe]);

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::outbox::Outbox;
-use crate::l2::agenda::Agenda;
 use crate::l2::neighbor::Message;
-use crate::l2::{Time, millis};
+use crate::timers::Timers;
+use crate::{Time, millis};
 
 /// The pauses after the first announcements, and after each further one.
 const PAUSES: [Duration; 3] = [millis(200), millis(1000), millis(2000)];
@@ -17,7 +17,7 @@ const REPEAT_PER_ADDRESS: Duration = millis(100);
 
 #[derive(Debug, Default)]
 pub(super) struct Announcer {
-    agenda: Agenda,
+    timers: Timers<IpAddr>,
     series: BTreeMap<IpAddr, Series>,
 }
 
@@ -31,12 +31,12 @@ impl Announcer {
     /// Begins a series of announcements, or begins it again.
     pub(super) fn start(&mut self, address: IpAddr, at: Time) {
         self.series.entry(address).or_default().sent = 0;
-        self.agenda.set(address, at);
+        self.timers.set(address, at);
     }
 
     pub(super) fn stop(&mut self, address: IpAddr) {
         self.series.remove(&address);
-        self.agenda.remove(address);
+        self.timers.remove(&address);
     }
 
     /// Contradicts another host, but once in `interval` at most, since it may do the same (RFC 5227 section 2.4).
@@ -44,13 +44,13 @@ impl Announcer {
         let Some(series) = self.series.get_mut(&address) else { return };
         if series.defended_at.is_none_or(|at| now >= at + interval) {
             *series = Series { sent: PAUSES.len(), defended_at: Some(now) };
-            self.agenda.set(address, now);
+            self.timers.set(address, now);
         }
     }
 
     pub(super) fn tick(&mut self, out: &mut Outbox, now: Time) {
         let repeat = REPEAT.max(REPEAT_PER_ADDRESS * self.series.len() as u32);
-        for address in self.agenda.take_due(now) {
+        for address in self.timers.take_due(now) {
             let series = self.series.entry(address).or_default();
             out.tell(Message::announcements(out.mac, address));
             let next = match PAUSES.get(series.sent) {
@@ -58,13 +58,13 @@ impl Announcer {
                 // On a whole second, so that this node and its neighbours wake once for many addresses.
                 None => Duration::from_secs((now + repeat).as_secs()),
             };
-            self.agenda.set(address, next);
+            self.timers.set(address, next);
             series.sent += 1;
         }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Time> {
-        self.agenda.next()
+        self.timers.next()
     }
 }
 

@@ -31,9 +31,10 @@ use self::pulse::Health;
 use self::roster::Roster;
 use self::rules::Stake;
 use self::witnesses::Witnesses;
+use super::Packet;
 use super::frame::Claim;
 use super::neighbor::Message;
-use super::{Packet, Time, millis};
+use crate::{Time, millis};
 
 const HEARTBEAT: Duration = millis(100);
 /// After a restart, time to learn of a successor before announcing.

@@ -8,7 +8,7 @@ use super::HEARTBEAT;
 use super::pulse::Pulse;
 use super::session::Guard;
 use crate::l2::frame::{Claim, Frame};
-use crate::l2::{Time, millis};
+use crate::{Time, millis};
 
 const REQUEST_INTERVAL: Duration = millis(30);
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use moorlb_net::Mac;
 
 use super::outbox::Outbox;
-use crate::l2::agenda::Agenda;
 use crate::l2::neighbor::Message;
-use crate::l2::{Time, millis};
+use crate::timers::Timers;
+use crate::{Time, millis};
 
 const PROBES: u8 = 4;
 /// Leaves time for slow hosts to answer.
@@ -39,7 +39,7 @@ pub(super) enum Objector {
 pub(super) struct Prober {
     pub conflicts: BTreeMap<IpAddr, Mac>,
     checks: BTreeMap<IpAddr, Check>,
-    agenda: Agenda,
+    timers: Timers<IpAddr>,
 }
 
 #[derive(Debug)]
@@ -52,14 +52,14 @@ struct Check {
 impl Prober {
     pub(super) fn start(&mut self, address: IpAddr, spacing: Duration, now: Time) {
         self.checks.insert(address, Check { spacing, unanswered: 0, node_answers: 0 });
-        self.agenda.set(address, now);
+        self.timers.set(address, now);
     }
 
     /// Ends the check, unless a conflict needs following up.
     pub(super) fn stop(&mut self, address: IpAddr) {
         if !self.conflicts.contains_key(&address) {
             self.checks.remove(&address);
-            self.agenda.remove(address);
+            self.timers.remove(&address);
         }
     }
 
@@ -77,7 +77,7 @@ impl Prober {
             Objector::Stranger => RECHECK_STRANGER.max(RECHECK_SPACING * self.conflicts.len() as u32),
             Objector::Node | Objector::Standby => RECHECK_NODE,
         };
-        self.agenda.set(address, now + pause);
+        self.timers.set(address, now + pause);
         // Of several hosts that answer, the first stays on record, so that the report does not flap.
         let is_news = is_conflict && !self.conflicts.contains_key(&address) && self.conflicts.len() < MOST_CONFLICTS;
         if is_news {
@@ -89,7 +89,7 @@ impl Prober {
     /// Sends the probes that are due; silence counts only where `audible`. Returns whether there is news.
     pub(super) fn tick(&mut self, out: &mut Outbox, audible: impl Fn(IpAddr) -> bool, now: Time) -> bool {
         let mut news = false;
-        for address in self.agenda.take_due(now) {
+        for address in self.timers.take_due(now) {
             let Some(check) = self.checks.get_mut(&address) else { continue };
             if out.link.addresses.iter().any(|own| own.addr() == address) {
                 // This node's kernel would answer, but it does not hear this node's probes.
@@ -101,13 +101,13 @@ impl Prober {
             } else {
                 check.unanswered += u8::from(audible(address));
                 out.tell([Message::probe(out.mac, address)]);
-                self.agenda.set(address, now + check.spacing);
+                self.timers.set(address, now + check.spacing);
             }
         }
         news
     }
 
     pub(super) fn next_deadline(&self) -> Option<Time> {
-        self.agenda.next()
+        self.timers.next()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::l2::{Time, millis};
+use crate::{Time, millis};
 
 const KNOCK_INTERVAL: Duration = millis(20);
 const SLOW_KNOCK_INTERVAL: Duration = millis(250);

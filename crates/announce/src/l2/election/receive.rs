@@ -8,9 +8,10 @@ use moorlb_net::Mac;
 use super::Election;
 use super::prober::Objector;
 use super::session::Freshness;
+use crate::Time;
+use crate::l2::Packet;
 use crate::l2::frame::{Frame, State};
 use crate::l2::neighbor::{Body, Message};
-use crate::l2::{Packet, Time};
 
 /// RFC 5227's DEFEND_INTERVAL.
 const DEFEND_AGAINST_STRANGER: Duration = Duration::from_secs(10);

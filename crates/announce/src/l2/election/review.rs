@@ -10,7 +10,7 @@ use super::rules::{Contest, Rival, Role, Stake, strength};
 use super::{Election, prober};
 use crate::l2::frame::{Claim, State};
 use crate::l2::neighbor::Body;
-use crate::l2::{Time, millis};
+use crate::{Time, millis};
 
 /// Several heartbeats, any of which leads to the claim of a node that was heard announcing.
 const WAIT_FOR_CLAIM: Duration = millis(350);

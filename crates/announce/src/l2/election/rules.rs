@@ -9,7 +9,7 @@ use moorlb_net::{Candidate, Mac, mix, stable_hash};
 use super::pulse::Health;
 use super::{Cause, Holding};
 use crate::l2::frame::{Claim, State};
-use crate::l2::{Time, millis};
+use crate::{Time, millis};
 
 /// How long each node in line leaves to the one before it.
 const TURN: Duration = millis(80);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use moorlb_net::Mac;
 
 use super::outbox::Outbox;
-use crate::l2::{Time, millis};
+use crate::{Time, millis};
 
 const REMEMBERED: usize = 3;
 const GATEWAYS_ASKED: usize = 2;

@@ -4,10 +4,11 @@ use std::io;
 use std::net::IpAddr;
 use std::task::{Context, Poll};
 
+use moorlb_announce::Time;
+use moorlb_announce::l2::Packet;
 use moorlb_announce::l2::election::{Election, Memory};
 use moorlb_announce::l2::frame::{self, Key};
 use moorlb_announce::l2::neighbor::{self, Body, Message, solicited_node_group};
-use moorlb_announce::l2::{Packet, Time};
 use moorlb_kernel::groups::Groups;
 use moorlb_kernel::packet::PacketSocket;
 use moorlb_net::{Candidacies, Link};

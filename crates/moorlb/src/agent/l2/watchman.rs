@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::task::{Context, Poll};
 
-use moorlb_announce::l2::Time;
-use moorlb_announce::l2::liveness::{Liveness, Reach};
+use moorlb_announce::Time;
+use moorlb_announce::health::{NodeProber, Reach};
 use moorlb_announce::l2::neighbor::{Body, Message};
 use moorlb_kernel::ping::Pinger;
 use moorlb_net::{Family, Links, Mac};
@@ -15,7 +15,7 @@ use super::segment::Segment;
 
 #[derive(Default)]
 pub(super) struct Watchman {
-    liveness: Liveness,
+    prober: NodeProber,
     nodes: BTreeMap<IpAddr, Watched>,
     /// Where each node answered its last probe. One that did not is asked by broadcast, in case its MAC has changed.
     macs: BTreeMap<IpAddr, Mac>,
@@ -65,13 +65,13 @@ impl Watchman {
             Some(link) => (!unusable.contains(link)).then_some((*address, Reach::Neighbor)),
             None => Some((*address, Reach::Routed)),
         };
-        self.liveness.watch(&self.nodes.iter().filter_map(reach).collect());
+        self.prober.follow(&self.nodes.iter().filter_map(reach).collect());
     }
 
     pub(super) fn overhear(&mut self, message: &Message, now: Time) {
         let Some((address, mac)) = message.binding() else { return };
         let Some(Watched { name, .. }) = self.nodes.get(&address) else { return };
-        self.liveness.heard(address, now);
+        self.prober.heard(address, now);
         self.macs.insert(address, mac);
         // A balance-alb bond asks from one port and answers from another.
         if self.bonded.contains(name) && !matches!(message.body, Body::Ask { .. }) {
@@ -82,7 +82,7 @@ impl Watchman {
     /// Probes the node out of turn.
     pub(super) fn suspect(&mut self, name: &str, now: Time) {
         if let Some((address, _)) = self.nodes.iter().find(|(_, node)| node.name == name) {
-            self.liveness.suspect(*address, now);
+            self.prober.suspect(*address, now);
         }
     }
 
@@ -94,9 +94,9 @@ impl Watchman {
     /// Sends the probes that are due, and returns the next deadline.
     pub(super) fn tick(&mut self, segments: &BTreeMap<String, Segment>, now: Time) -> Option<Time> {
         for pinger in self.pingers.values() {
-            std::iter::from_fn(|| pinger.receive()).take(1024).for_each(|address| self.liveness.heard(address, now));
+            std::iter::from_fn(|| pinger.receive()).take(1024).for_each(|address| self.prober.heard(address, now));
         }
-        for address in self.liveness.tick(now) {
+        for address in self.prober.tick(now) {
             if let Some(link) = self.nodes.get(&address).and_then(|node| node.link.as_ref()) {
                 let Some(segment) = segments.get(link) else { continue };
                 let to = self.macs.remove(&address).unwrap_or(Mac::BROADCAST);
@@ -105,11 +105,11 @@ impl Watchman {
                 pinger.send(address).ok();
             }
         }
-        self.liveness.next_deadline()
+        self.prober.next_deadline()
     }
 
     pub(super) fn peers(&self) -> Peers {
         let name = |address: &IpAddr| Some(self.nodes.get(address)?.name.clone());
-        Peers { silent: self.liveness.silent().iter().filter_map(name).collect(), answering: self.answering.clone() }
+        Peers { silent: self.prober.silent().iter().filter_map(name).collect(), answering: self.answering.clone() }
     }
 }

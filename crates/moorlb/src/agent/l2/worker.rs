@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use k8s_openapi::jiff::Timestamp;
-use moorlb_announce::l2::Time;
+use moorlb_announce::Time;
 use moorlb_announce::l2::election::{self, Cause, Election};
 use moorlb_announce::l2::frame::Key;
 use moorlb_api::l2::{Conflict, Holding, MoveReason};

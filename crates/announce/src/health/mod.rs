@@ -1,0 +1,8 @@
+//! Health checks of other nodes and of the paths to them, on one scheduler.
+
+mod checker;
+mod nodes;
+mod paths;
+
+pub use nodes::{NodeProber, Reach};
+pub use paths::PathProber;
