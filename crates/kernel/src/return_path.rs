@@ -6,6 +6,7 @@
 use std::fmt::Write;
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use futures::TryStreamExt;
 use moorlb_net::{Family, ReturnPath};
@@ -31,7 +32,10 @@ const END_PRIORITY: u32 = 1092;
 const NOTE_PRIORITY: u32 = 1093;
 
 /// Makes the kernel have exactly these paths. With none, nothing of this module is left.
-pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
+///
+/// Packets are marked for `expiry`, in whole seconds, after the last call; the routing rules act only on those marks.
+/// Call it again within a third of `expiry` for as long as there are paths.
+pub async fn apply(paths: &[ReturnPath], expiry: Duration) -> io::Result<()> {
     let paths: Vec<_> = (1..=PATH_BITS).zip(paths).collect();
     let handle = links::connect()?;
     let old_rules = own_rules(&handle).await?;
@@ -50,7 +54,7 @@ pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
     for link in rules.iter().filter_map(noted_link) {
         set_source_marks(&handle, link, true).await?;
     }
-    let script = script(&paths);
+    let script = script(&paths, expiry);
     tokio::task::spawn_blocking(move || nft::commit(&script)).await?.map_err(io::Error::other)?;
     for old in old_rules {
         let is_old = |rule: &RuleMessage| {
@@ -68,24 +72,33 @@ pub async fn apply(paths: &[ReturnPath]) -> io::Result<()> {
 
 /// Removes every path. It blocks, and may be called with or without a runtime.
 pub fn remove() -> io::Result<()> {
-    let work = || tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(apply(&[]));
+    let work =
+        || tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(apply(&[], Duration::ZERO));
     std::thread::spawn(work).join().map_err(|_| io::Error::other("removing the return paths failed"))?
 }
 
 /// Requests are marked too, for the reverse path filter, and lose the mark before a tunnel could route by it.
-fn script(paths: &[(u32, &ReturnPath)]) -> String {
+/// Every rule matches a path's set of addresses, whose elements expire.
+fn script(paths: &[(u32, &ReturnPath)], expiry: Duration) -> String {
     let removal = format!("table inet {TABLE}\ndelete table inet {TABLE}\n");
     if paths.is_empty() {
         return removal;
     }
-    let (mut sets, mut requests, mut replies, mut unmark) = <(String, String, String, String)>::default();
+    // To nftables a timeout of 0 means none.
+    let seconds = expiry.as_secs().max(1);
+    let mut sets = String::new();
+    let mut requests = String::new();
+    let mut replies = String::new();
+    let mut unmark = String::new();
+
     let cleared = format!("meta mark set meta mark & {:#x}", !PATH_BITS);
     for (number, path) in paths {
         let (ip, kind) = if path.gateway.is_ipv4() { ("ip", "ipv4_addr") } else { ("ip6", "ipv6_addr") };
-        let addresses: Vec<_> = path.addresses.iter().map(IpAddr::to_string).collect();
+        let addresses: Vec<_> = path.addresses.iter().map(|address| format!("{address} timeout {seconds}s")).collect();
+        let elements = addresses.join(", ");
         let ours = format!("ct original {ip} daddr @path{number}");
         let arrives = format!("meta iif {} ct direction original {ours}", path.link.index);
-        let _ = writeln!(sets, "set path{number} {{ type {kind}; elements = {{ {} }}; }}", addresses.join(", "));
+        let _ = writeln!(sets, "set path{number} {{ type {kind}; flags timeout; elements = {{ {elements} }}; }}");
         let _ = writeln!(requests, "{arrives} ct mark set ct mark | {CAME_BY_LINK} {cleared} | {number}");
         let _ = writeln!(replies, "ct direction reply ct mark & {CAME_BY_LINK} != 0 {ours} {cleared} | {number}");
         let _ = writeln!(unmark, "{arrives} {cleared}");
@@ -107,7 +120,8 @@ fn rules(number: u32, path: &ReturnPath, old_rules: &[RuleMessage]) -> Vec<RuleM
     use RuleAttribute::{FwMark, FwMask, Goto, Iifname, Priority, Protocol, Table};
     let rule = |action, priority, mut attributes: Vec<_>| {
         let mut rule = RuleMessage::default();
-        (rule.header.family, rule.header.action) = (kernel_family(Family::of(path.gateway)), action);
+        rule.header.family = kernel_family(Family::of(path.gateway));
+        rule.header.action = action;
         attributes.extend([Priority(priority), Protocol(OWN_PROTOCOL.into())]);
         rule.attributes = attributes;
         rule
