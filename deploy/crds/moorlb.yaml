@@ -1129,8 +1129,8 @@ spec:
                           type: string
                         reason:
                           description: |-
-                            Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
-                            HandedOver. Later releases may add reasons.
+                            Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints,
+                            HolderOutOfTouch, HolderCannotForward or HandedOver. Later releases may add reasons.
                           type: string
                         since:
                           description: When the address came to this node.

@@ -85,8 +85,8 @@ pub struct Holding {
     /// When the address came to this node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
-    /// Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints or
-    /// HandedOver. Later releases may add reasons.
+    /// Why it came: Unheld, HolderLost, HolderStalled, HolderCordoned, HolderIneligible, FollowedEndpoints,
+    /// HolderOutOfTouch, HolderCannotForward or HandedOver. Later releases may add reasons.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
     /// The node that held it before.
@@ -103,6 +103,8 @@ pub enum MoveReason {
     HolderCordoned,
     HolderIneligible,
     FollowedEndpoints,
+    HolderOutOfTouch,
+    HolderCannotForward,
     HandedOver,
 }
 
@@ -121,7 +123,15 @@ impl Holding {
         let mut latest_first: Vec<_> = holdings.iter_mut().collect();
         latest_first.sort_by(|one, other| other.since.cmp(&one.since));
         for holding in latest_first.into_iter().skip(DETAILED_HOLDINGS) {
-            (holding.link, holding.standbys, holding.since, holding.reason, holding.previous) = Default::default();
+            *holding = Self {
+                address: holding.address,
+                term: holding.term,
+                link: String::new(),
+                standbys: Vec::new(),
+                since: None,
+                reason: String::new(),
+                previous: None,
+            };
         }
     }
 
@@ -138,6 +148,8 @@ impl Holding {
             (MoveReason::HolderCordoned, "was cordoned"),
             (MoveReason::HolderIneligible, "may no longer announce it"),
             (MoveReason::FollowedEndpoints, "had none of the Service's endpoints"),
+            (MoveReason::HolderOutOfTouch, "had lost the API server"),
+            (MoveReason::HolderCannotForward, "could not load its forwarding rules"),
         ];
         let known = predicates.into_iter().find(|(reason, _)| reason.to_string() == self.reason);
         format!("{previous} {}", known.map_or("handed it over", |(_, predicate)| predicate))

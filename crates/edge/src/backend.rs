@@ -54,8 +54,11 @@ impl Backend {
 
     pub(crate) fn answered(&self) {
         // Reading first keeps the cache line shared between threads in the usual case.
-        if self.down_until.load(Relaxed) != 0 && self.down_until.swap(0, Relaxed) != 0 {
-            tracing::info!("backend {}/{} is up", self.address, self.protocol);
+        if self.down_until.load(Relaxed) != 0 {
+            let was_down = self.down_until.swap(0, Relaxed) != 0;
+            if was_down {
+                tracing::info!("backend {}/{} is up", self.address, self.protocol);
+            }
         }
         if !self.has_answered() {
             self.has_answered.store(true, Relaxed);
@@ -64,13 +67,15 @@ impl Backend {
 
     pub(crate) fn failed_client(&self, now: Millis, cause: impl Display) {
         self.failures.fetch_add(1, Relaxed);
-        if self.down_until.fetch_max(now + PENALTY, Relaxed) <= now {
+        let was_up = self.down_until.fetch_max(now + PENALTY, Relaxed) <= now;
+        if was_up {
             self.log_down(cause);
         }
     }
 
     pub(crate) fn failed_check(&self, cause: impl Display) {
-        if self.down_until.swap(UNTIL_IT_ANSWERS, Relaxed) == 0 && self.has_answered() {
+        let was_up = self.down_until.swap(UNTIL_IT_ANSWERS, Relaxed) == 0;
+        if was_up && self.has_answered() {
             self.log_down(cause);
         }
     }

@@ -18,11 +18,12 @@ use crate::limits::{CHECKS_AT_ONCE, is_local_shortage};
 /// At most 200 checks a second, however many ports are mapped.
 const SPACING: Duration = Duration::from_millis(5);
 /// Backends that have never answered take turns, so that thousands of them delay no check of one in use.
-const UNPROVEN_PER_ROUND: usize = 100;
+const UNANSWERED_PER_ROUND: usize = 100;
 
 /// Checks every backend in rounds, until the sender is dropped.
-pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval: Duration, patience: Duration) {
-    let (mut running, mut turn) = (JoinSet::new(), 0);
+pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval: Duration, check_timeout: Duration) {
+    let mut running = JoinSet::new();
+    let mut turn = 0;
     while backends.has_changed().is_ok() {
         let next_round = Instant::now() + interval;
         let all = backends.borrow().clone();
@@ -30,7 +31,7 @@ pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval
             if running.len() >= CHECKS_AT_ONCE {
                 running.join_next().await;
             }
-            running.spawn(check(backend.clone(), patience));
+            running.spawn(check(backend.clone(), check_timeout));
             sleep(SPACING).await;
         }
         sleep_until(next_round).await;
@@ -38,15 +39,15 @@ pub(crate) async fn run(backends: watch::Receiver<Arc<[Arc<Backend>]>>, interval
 }
 
 fn round<'a>(all: &'a [Arc<Backend>], turn: &mut usize) -> Vec<&'a Arc<Backend>> {
-    let (mut due, unproven): (Vec<_>, Vec<_>) = all.iter().partition(|backend| backend.has_answered());
-    let start = turn.checked_rem(unproven.len()).unwrap_or(0);
-    due.extend(unproven.iter().cycle().skip(start).take(UNPROVEN_PER_ROUND.min(unproven.len())));
-    *turn = start + UNPROVEN_PER_ROUND;
+    let (mut due, unanswered): (Vec<_>, Vec<_>) = all.iter().partition(|backend| backend.has_answered());
+    let start = turn.checked_rem(unanswered.len()).unwrap_or(0);
+    due.extend(unanswered.iter().cycle().skip(start).take(UNANSWERED_PER_ROUND.min(unanswered.len())));
+    *turn = start + UNANSWERED_PER_ROUND;
     due
 }
 
-async fn check(backend: Arc<Backend>, patience: Duration) {
-    let outcome = timeout(patience, knock(backend.address)).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+async fn check(backend: Arc<Backend>, check_timeout: Duration) {
+    let outcome = timeout(check_timeout, probe(backend.address)).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
     match (backend.protocol, outcome) {
         (Protocol::Tcp, Ok(())) => backend.answered(),
         // No datagram is safe to send to an unknown UDP service, but any answer over TCP shows that its host lives.
@@ -58,7 +59,7 @@ async fn check(backend: Arc<Backend>, patience: Duration) {
 }
 
 /// Resets the connection in place of the handshake's last step, so the server has nothing to accept or log.
-async fn knock(address: SocketAddr) -> io::Result<()> {
+async fn probe(address: SocketAddr) -> io::Result<()> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_quickack(false)?;
     socket.set_linger(Some(Duration::ZERO))?;

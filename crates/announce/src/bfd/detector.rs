@@ -7,7 +7,7 @@ use moorlb_net::mix;
 
 use super::packet::{LENGTH, Packet, State};
 
-/// The fastest pace while not up (section 6.8.3).
+/// The shortest interval while not up (section 6.8.3).
 const SLOW: Duration = Duration::from_secs(1);
 
 const TIME_EXPIRED: u8 = 1;
@@ -35,7 +35,7 @@ pub struct Detector {
     random: u64,
     owes_final: bool,
     /// Our state changed, and the router should hear of it at once.
-    has_news: bool,
+    state_changed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Detector {
             jitter_percent: 100,
             random: seed,
             owes_final: false,
-            has_news: true,
+            state_changed: true,
         }
     }
 
@@ -129,7 +129,9 @@ impl Detector {
             }
             self.random = mix(self.random.wrapping_add(1));
             let spread = if self.settings.multiplier == 1 { 16 } else { 26 };
-            (self.last_sent, self.jitter_percent, self.has_news) = (now, 75 + (self.random % spread) as u32, false);
+            self.jitter_percent = 75 + (self.random % spread) as u32;
+            self.last_sent = now;
+            self.state_changed = false;
         }
         let packet = Packet {
             diagnostic: self.diagnostic,
@@ -151,7 +153,9 @@ impl Detector {
     }
 
     fn enter(&mut self, state: State, diagnostic: u8) {
-        (self.state, self.diagnostic, self.has_news) = (state, diagnostic, true);
+        self.state = state;
+        self.diagnostic = diagnostic;
+        self.state_changed = true;
         self.offer_intervals();
     }
 
@@ -159,7 +163,8 @@ impl Detector {
     fn offer_intervals(&mut self) {
         let wanted = Intervals::wanted(&self.settings, self.state);
         if self.state != State::Up {
-            (self.offered, self.confirmed) = (wanted, wanted);
+            self.offered = wanted;
+            self.confirmed = wanted;
         } else if !self.polling() {
             self.offered = wanted;
         }
@@ -172,7 +177,7 @@ impl Detector {
     fn transmit_deadline(&self) -> Option<Instant> {
         let asked = match self.heard {
             None if self.settings.passive => return None,
-            _ if self.has_news => return Some(self.last_sent),
+            _ if self.state_changed => return Some(self.last_sent),
             None => Duration::ZERO,
             Some((router, _)) => {
                 let on_demand = router.demand && router.state == State::Up && self.state == State::Up;

@@ -27,7 +27,7 @@ pub struct Connection {
     settings: PeerSettings,
     local: Local,
     state: State,
-    terms: Option<Terms>,
+    agreed: Option<Negotiated>,
     input: Vec<u8>,
     output: Vec<u8>,
     /// Zero for no limit.
@@ -67,7 +67,7 @@ pub enum Stop {
 
 /// What the two OPENs agreed on.
 #[derive(Debug)]
-struct Terms {
+struct Negotiated {
     dialect: Dialect,
     families: BTreeSet<Family>,
     extended_next_hop: bool,
@@ -88,7 +88,7 @@ impl Connection {
             settings,
             local,
             state: State::OpenSent,
-            terms: None,
+            agreed: None,
             input: Vec::new(),
             output,
             hold,
@@ -113,12 +113,12 @@ impl Connection {
 
     /// Whether the router will keep our routes over a restart.
     pub fn restarts_gracefully(&self) -> bool {
-        self.terms.as_ref().is_some_and(|terms| terms.graceful_restart)
+        self.agreed.as_ref().is_some_and(|agreed| agreed.graceful_restart)
     }
 
     /// Whether the router takes routes of `family`.
     pub fn negotiated(&self, family: Family) -> bool {
-        self.terms.as_ref().is_some_and(|terms| terms.families.contains(&family))
+        self.agreed.as_ref().is_some_and(|agreed| agreed.families.contains(&family))
     }
 
     /// Whether routes of `family` are sent: the router takes them, and we have a next hop for them.
@@ -259,7 +259,7 @@ impl Connection {
             let missed: Vec<u8> = self.settings.families.iter().flat_map(capability).collect();
             self.close(Some(Notification::new(notification::BAD_CAPABILITY, &missed)), Failure::NoCommonFamily);
         } else {
-            self.terms = Some(Terms {
+            self.agreed = Some(Negotiated {
                 dialect: Dialect { my_asn, internal, four_byte_asn: open.four_byte_asn },
                 families,
                 extended_next_hop: open.extended_next_hop && self.local.address.is_ipv6(),
@@ -272,7 +272,7 @@ impl Connection {
     }
 
     fn write_updates(&mut self) {
-        let Some(dialect) = self.terms.as_ref().map(|terms| terms.dialect) else { return };
+        let Some(dialect) = self.agreed.as_ref().map(|agreed| agreed.dialect) else { return };
         for family in Family::BOTH {
             let next_hop = self.next_hop(family);
             let in_family = |prefix: &IpNet| Family::of(prefix.addr()) == family;
@@ -281,7 +281,8 @@ impl Connection {
                 let repeat = self.repeat.contains(&family);
                 let mut groups: BTreeMap<&Attributes, Vec<IpNet>> = BTreeMap::new();
                 for (prefix, attributes) in self.wanted.iter().filter(|(prefix, _)| in_family(prefix)) {
-                    if self.sent.insert(*prefix, attributes.clone()).as_ref() != Some(attributes) || repeat {
+                    let sent_before = self.sent.insert(*prefix, attributes.clone());
+                    if repeat || sent_before.as_ref() != Some(attributes) {
                         groups.entry(attributes).or_default().push(*prefix);
                     }
                 }
@@ -297,16 +298,17 @@ impl Connection {
                 encode::end_of_rib(family, &mut self.output);
             }
         }
-        (self.changed, self.end_of_rib_sent) = (false, true);
+        self.changed = false;
+        self.end_of_rib_sent = true;
         self.repeat.clear();
     }
 
     fn next_hop(&self, family: Family) -> Option<NextHop> {
-        let terms = self.terms.as_ref().filter(|terms| terms.families.contains(&family))?;
+        let agreed = self.agreed.as_ref().filter(|agreed| agreed.families.contains(&family))?;
         let NextHops { v4, v6, link_local } = self.local.next_hops;
         // With no global address, routers take the link-local one in both places.
         let over_v6 = v6.or(link_local).map(|global| NextHop::V6 { global, link_local });
-        if family == Family::V6 || terms.extended_next_hop { over_v6 } else { v4.map(NextHop::V4) }
+        if family == Family::V6 || agreed.extended_next_hop { over_v6 } else { v4.map(NextHop::V4) }
     }
 
     fn hold_deadline(&self) -> Option<Instant> {
@@ -324,11 +326,11 @@ impl Connection {
         matches!(self.state, State::Closed(_))
     }
 
-    fn close(&mut self, last_word: Option<Notification>, failure: Failure) {
+    fn close(&mut self, notification: Option<Notification>, failure: Failure) {
         if self.is_closed() {
             return;
         }
-        if let Some(notification) = last_word {
+        if let Some(notification) = notification {
             encode::notification(&notification, &mut self.output);
         }
         self.state = State::Closed(failure);

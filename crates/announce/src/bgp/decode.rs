@@ -112,7 +112,10 @@ fn open(body: &[u8]) -> Result<Open, Notification> {
                 }
                 (5, triples) => open.extended_next_hop |= triples.chunks(6).any(|one| one == [0, 1, 0, 1, 0, 2]),
                 (64, _) => open.graceful_restart = true,
-                (65, &[a, b, c, d]) => (open.asn, open.four_byte_asn) = (u32::from_be_bytes([a, b, c, d]), true),
+                (65, &[a, b, c, d]) => {
+                    open.asn = u32::from_be_bytes([a, b, c, d]);
+                    open.four_byte_asn = true;
+                }
                 (1 | 65, _) => return Err(malformed()),
                 // RFC 5492 section 3.
                 _ => {}

@@ -1,23 +1,13 @@
 //! The frame that agents exchange on a link, and its signature.
 //!
-//! After the Ethernet header, with numbers in network order:
-//!
-//! | bytes | field |
-//! |---|---|
-//! | 4, 1, 1, 2 | `MOOR`, version, flags, length of everything before the signature |
-//! | 8, 8, 8, 8 | session, counter, challenge, echo |
-//! | 4, 2 | revision of the sender's claims, milliseconds between its beacons |
-//! | 1 + 0, 4 or 16 | an address that the sender's kernel answers for |
-//! | 2, 2, 1 | with the page flag: page index, page count, number of claims |
-//! | 1 + 4 or 16, 4, 1, 1 + 6n | each claim: address, term, state, standbys |
-//! | 16 | HMAC-SHA-256 of all the above and the Ethernet header, truncated |
-//!
+//! docs/election.md has the layout.
 //! A later release may add flags and append fields, which this one skips. Any other change needs a new version.
 
 use std::net::IpAddr;
 
 use hmac::{Hmac, Mac as _};
 use moorlb_net::Mac;
+use moorlb_net::health::Fitness;
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
@@ -33,6 +23,10 @@ const SIGNATURE_BYTES: usize = 16;
 const WANTS_REPLY: u8 = 1;
 const WANTS_CLAIMS: u8 = 2;
 const HAS_PAGE: u8 = 4;
+/// Two bits of the flags are an index into [`FITNESS_CODES`].
+const FITNESS_SHIFT: u8 = 3;
+const FITNESS_CODES: [Option<Fitness>; 4] =
+    [None, Some(Fitness::Fit), Some(Fitness::OutOfTouch), Some(Fitness::CannotForward)];
 
 /// The cluster's shared secret.
 #[derive(Clone)]
@@ -52,7 +46,10 @@ pub struct Frame {
     /// Rises whenever the sender's claims change; 0 while it has never had any.
     pub revision: u32,
     pub beacon_millis: u16,
+    /// An address that the sender's kernel answers for.
     pub kernel: Option<IpAddr>,
+    /// `None` while the sender's fitness has not settled, and from a release that does not tell it.
+    pub fitness: Option<Fitness>,
     pub wants_reply: bool,
     pub wants_claims: bool,
     pub page: Option<Page>,
@@ -105,7 +102,9 @@ impl Key {
 
 impl Frame {
     pub fn encode(&self, key: &Key) -> Vec<u8> {
-        let flags = (u8::from(self.wants_reply) * WANTS_REPLY)
+        let fitness = FITNESS_CODES.iter().position(|code| *code == self.fitness).unwrap_or(0) as u8;
+        let flags = (fitness << FITNESS_SHIFT)
+            | (u8::from(self.wants_reply) * WANTS_REPLY)
             | (u8::from(self.wants_claims) * WANTS_CLAIMS)
             | (u8::from(self.page.is_some()) * HAS_PAGE);
         let mut out =
@@ -134,9 +133,12 @@ impl Frame {
         key.over(signed).verify_truncated_left(rest.get(..SIGNATURE_BYTES)?).ok()?;
 
         let mut reader = Reader(signed);
-        let (to, from) = (Mac(reader.take()?), Mac(reader.take()?));
-        let (ether_type, magic, [version, flags, _, _]) = (reader.take()?, reader.take()?, reader.take()?);
-        if (u16::from_be_bytes(ether_type), magic, version) != (ETHER_TYPE, MAGIC, VERSION) {
+        let to = Mac(reader.take()?);
+        let from = Mac(reader.take()?);
+        let ether_type = u16::from_be_bytes(reader.take()?);
+        let magic = reader.take()?;
+        let [version, flags, _, _] = reader.take()?;
+        if ether_type != ETHER_TYPE || magic != MAGIC || version != VERSION {
             return None;
         }
         Some(Self {
@@ -149,6 +151,7 @@ impl Frame {
             revision: u32::from_be_bytes(reader.take()?),
             beacon_millis: u16::from_be_bytes(reader.take()?),
             kernel: reader.address()?,
+            fitness: FITNESS_CODES[usize::from((flags >> FITNESS_SHIFT) & 0b11)],
             wants_reply: flags & WANTS_REPLY != 0,
             wants_claims: flags & WANTS_CLAIMS != 0,
             page: if flags & HAS_PAGE == 0 { None } else { Some(reader.page()?) },
@@ -196,12 +199,15 @@ impl Reader<'_> {
     }
 
     fn page(&mut self) -> Option<Page> {
-        let (index, count) = (u16::from_be_bytes(self.take()?), u16::from_be_bytes(self.take()?));
+        let index = u16::from_be_bytes(self.take()?);
+        let count = u16::from_be_bytes(self.take()?);
         (index < count).then_some(Page { index, count, claims: self.list(Self::claim)? })
     }
 
     fn claim(&mut self) -> Option<Claim> {
-        let (address, term, [state]) = (self.address()??, u32::from_be_bytes(self.take()?), self.take()?);
+        let address = self.address()??;
+        let term = u32::from_be_bytes(self.take()?);
+        let [state] = self.take()?;
         let states = [State::Probing, State::Holding, State::Offering, State::Yielded];
         let state = states.into_iter().find(|known| *known as u8 == state)?;
         Some(Claim { address, term, state, standbys: self.list(|reader| reader.take().map(Mac))? })
@@ -231,6 +237,7 @@ mod tests {
             revision: 5,
             beacon_millis: 300,
             kernel: Some(address),
+            fitness: None,
             wants_reply: true,
             wants_claims: false,
             page: Some(Page { index: 0, count: 1, claims: vec![claim; claims] }),
@@ -257,6 +264,19 @@ mod tests {
             "c2994eae78c63d193438d8fa364065e8",
         ];
         assert_eq!(hex, expected.concat());
+    }
+
+    /// The first release reads only the three lowest flags.
+    #[test]
+    fn fitness_changes_only_two_further_flags() {
+        let codes = [(Fitness::Fit, 0x08), (Fitness::OutOfTouch, 0x10), (Fitness::CannotForward, 0x18)];
+        for (fitness, bits) in codes {
+            let frame = Frame { fitness: Some(fitness), ..sample("192.0.2.9", 1) };
+            let mut expected = unsigned();
+            expected[19] |= bits;
+            assert_eq!(frame.encode(&key()), sign(expected, &key()));
+            assert_eq!(Frame::decode(&frame.encode(&key()), &key()), Some(frame));
+        }
     }
 
     #[test]

@@ -27,10 +27,10 @@ pub struct Message {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
-    /// Who has `target`? Without an `asker` it is a probe, which teaches no cache anything.
-    Ask { target: IpAddr, asker: Option<IpAddr>, asker_mac: Mac },
+    /// Who has `target`? Without a `requester` it is a probe, which teaches no cache anything.
+    Request { target: IpAddr, requester: Option<IpAddr>, requester_mac: Mac },
     /// `address` is at `mac`, which is not the sender's own when it answers for another.
-    Answer { address: IpAddr, mac: Mac, asker: Option<IpAddr> },
+    Reply { address: IpAddr, mac: Mac, requester: Option<IpAddr> },
     /// `address` is at `mac` from now on.
     Announce { address: IpAddr, mac: Mac },
 }
@@ -43,40 +43,40 @@ pub fn solicited_node_group(address: Ipv6Addr) -> Ipv6Addr {
 impl Message {
     /// Asks whether any host uses `target`.
     pub fn probe(from: Mac, target: IpAddr) -> Self {
-        Self { from, to: Mac::BROADCAST, body: Body::Ask { target, asker: None, asker_mac: from } }
+        Self { from, to: Mac::BROADCAST, body: Body::Request { target, requester: None, requester_mac: from } }
     }
 
     /// Asks the host at `target` for a sign of life, if `link` has an address to ask from.
-    pub fn knock(link: &Link, to: Mac, target: IpAddr) -> Option<Self> {
+    pub fn poll(link: &Link, to: Mac, target: IpAddr) -> Option<Self> {
         let from = link.mac?;
-        let mut asker = link.subnet_of(target).map(|own| own.addr());
+        let mut requester = link.subnet_of(target).map(|own| own.addr());
         if target.is_ipv6() {
             // A probe would make a host that is just configuring `target` give it up.
-            asker = Some(asker.or(link.addresses.iter().map(|own| own.addr()).rfind(IpAddr::is_ipv6))?);
+            requester = Some(requester.or(link.addresses.iter().map(|own| own.addr()).rfind(IpAddr::is_ipv6))?);
         }
-        Some(Self { from, to, body: Body::Ask { target, asker, asker_mac: from } })
+        Some(Self { from, to, body: Body::Request { target, requester, requester_mac: from } })
     }
 
     /// Tells every neighbour that `address` is at `from`. Some hosts heed only one of ARP's two forms.
     pub fn announcements(from: Mac, address: IpAddr) -> impl Iterator<Item = Self> {
-        let as_reply = address.is_ipv4().then_some(Body::Answer { address, mac: from, asker: Some(address) });
+        let as_reply = address.is_ipv4().then_some(Body::Reply { address, mac: from, requester: Some(address) });
         let bodies = [Body::Announce { address, mac: from }].into_iter().chain(as_reply);
         bodies.map(move |body| Self { from, to: Mac::BROADCAST, body })
     }
 
-    /// The answer, if this is a question. `from` stays the frame's source so that switches learn nothing false.
+    /// The answer, if this is a request. `from` stays the frame's source so that switches learn nothing false.
     pub fn answer(&self, from: Mac, mac: Mac) -> Option<Self> {
-        let Body::Ask { target, asker, asker_mac } = self.body else { return None };
+        let Body::Request { target, requester, requester_mac } = self.body else { return None };
         // RFC 4861 section 7.2.4: a host that is probing has no address to be answered at.
-        let to = if asker.is_none() && target.is_ipv6() { Mac::BROADCAST } else { asker_mac };
-        Some(Self { from, to, body: Body::Answer { address: target, mac, asker } })
+        let to = if requester.is_none() && target.is_ipv6() { Mac::BROADCAST } else { requester_mac };
+        Some(Self { from, to, body: Body::Reply { address: target, mac, requester } })
     }
 
     /// The address that this message shows to be in use, and where.
     pub fn binding(&self) -> Option<(IpAddr, Mac)> {
         match self.body {
-            Body::Ask { asker, asker_mac, .. } => Some((asker?, asker_mac)),
-            Body::Answer { address, mac, .. } | Body::Announce { address, mac } => Some((address, mac)),
+            Body::Request { requester, requester_mac, .. } => Some((requester?, requester_mac)),
+            Body::Reply { address, mac, .. } | Body::Announce { address, mac } => Some((address, mac)),
         }
     }
 
@@ -89,13 +89,13 @@ impl Message {
             EtherType::IPV6 => decode_ndp(payload, from)?,
             _ => return None,
         };
-        let (Body::Ask { asker_mac: mac, .. } | Body::Answer { mac, .. } | Body::Announce { mac, .. }) = body;
+        let (Body::Request { requester_mac: mac, .. } | Body::Reply { mac, .. } | Body::Announce { mac, .. }) = body;
         (from.is_unicast() && mac.is_unicast()).then_some(Self { from, to, body })
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let (Body::Ask { target: subject, .. }
-        | Body::Answer { address: subject, .. }
+        let (Body::Request { target: subject, .. }
+        | Body::Reply { address: subject, .. }
         | Body::Announce { address: subject, .. }) = self.body;
         match subject {
             IpAddr::V4(subject) => self.encode_arp(subject),
@@ -104,17 +104,18 @@ impl Message {
     }
 
     fn encode_arp(&self, subject: Ipv4Addr) -> Vec<u8> {
-        let or_zero = |asker| if let Some(IpAddr::V4(asker)) = asker { asker } else { Ipv4Addr::UNSPECIFIED };
+        let or_zero =
+            |requester| if let Some(IpAddr::V4(requester)) = requester { requester } else { Ipv4Addr::UNSPECIFIED };
         let unknown = Mac::default();
         let (operation, sender, target) = match self.body {
-            Body::Ask { asker, asker_mac, .. } => {
-                (ArpOperation::REQUEST, (asker_mac, or_zero(asker)), (unknown, subject))
+            Body::Request { requester, requester_mac, .. } => {
+                (ArpOperation::REQUEST, (requester_mac, or_zero(requester)), (unknown, subject))
             }
             Body::Announce { mac, .. } => (ArpOperation::REQUEST, (mac, subject), (unknown, subject)),
             // RFC 5944 section 4.6: a gratuitous reply repeats the sender's MAC as the target's.
-            Body::Answer { mac, asker, .. } => {
-                let asker_mac = if self.to.is_unicast() { self.to } else { mac };
-                (ArpOperation::REPLY, (mac, subject), (asker_mac, or_zero(asker)))
+            Body::Reply { mac, requester, .. } => {
+                let requester_mac = if self.to.is_unicast() { self.to } else { mac };
+                (ArpOperation::REPLY, (mac, subject), (requester_mac, or_zero(requester)))
             }
         };
         let arp = ArpEthIpv4Packet {
@@ -133,21 +134,29 @@ impl Message {
     fn encode_ndp(&self, subject: Ipv6Addr) -> Vec<u8> {
         const SOURCE_OPTION: u8 = 1;
         const TARGET_OPTION: u8 = 2;
-        let v6 = |asker| if let Some(IpAddr::V6(asker)) = asker { Some(asker) } else { None };
-        let advertisement = |mac: Mac, asker: Option<Ipv6Addr>| {
+        let v6 = |requester| if let Some(IpAddr::V6(requester)) = requester { Some(requester) } else { None };
+        let advertisement = |mac: Mac, requester: Option<Ipv6Addr>| {
             // RFC 4861 section 7.2.4: a proxy leaves Override clear, so that the owner's word counts.
-            let flags =
-                NeighborAdvertisementHeader { router: false, solicited: asker.is_some(), r#override: mac == self.from };
-            (Icmpv6Type::NeighborAdvertisement(flags), subject, asker.unwrap_or(ALL_NODES), Some((TARGET_OPTION, mac)))
+            let flags = NeighborAdvertisementHeader {
+                router: false,
+                solicited: requester.is_some(),
+                r#override: mac == self.from,
+            };
+            (
+                Icmpv6Type::NeighborAdvertisement(flags),
+                subject,
+                requester.unwrap_or(ALL_NODES),
+                Some((TARGET_OPTION, mac)),
+            )
         };
         let (kind, source, destination, option) = match self.body {
-            Body::Ask { asker, asker_mac, .. } => (
+            Body::Request { requester, requester_mac, .. } => (
                 Icmpv6Type::NeighborSolicitation,
-                v6(asker).unwrap_or(Ipv6Addr::UNSPECIFIED),
+                v6(requester).unwrap_or(Ipv6Addr::UNSPECIFIED),
                 if self.to.is_unicast() { subject } else { solicited_node_group(subject) },
-                asker.map(|_| (SOURCE_OPTION, asker_mac)),
+                requester.map(|_| (SOURCE_OPTION, requester_mac)),
             ),
-            Body::Answer { mac, asker, .. } => advertisement(mac, v6(asker)),
+            Body::Reply { mac, requester, .. } => advertisement(mac, v6(requester)),
             Body::Announce { mac, .. } => advertisement(mac, None),
         };
         let mut payload = subject.octets().to_vec();
@@ -173,12 +182,14 @@ impl Message {
 
 fn decode_arp(payload: &[u8]) -> Option<Body> {
     let arp = etherparse::ArpPacket::from_slice(payload).ok()?.try_eth_ipv4().ok()?;
-    let (mac, sender, target) = (Mac(arp.sender_mac), IpAddr::from(arp.sender_ipv4), IpAddr::from(arp.target_ipv4));
+    let mac = Mac(arp.sender_mac);
+    let sender = IpAddr::from(arp.sender_ipv4);
+    let target = IpAddr::from(arp.target_ipv4);
     let known = |address: IpAddr| (!address.is_unspecified()).then_some(address);
     match arp.operation {
         ArpOperation::REQUEST if sender == target => Some(Body::Announce { address: known(sender)?, mac }),
-        ArpOperation::REQUEST => Some(Body::Ask { target, asker: known(sender), asker_mac: mac }),
-        ArpOperation::REPLY => Some(Body::Answer { address: known(sender)?, mac, asker: known(target) }),
+        ArpOperation::REQUEST => Some(Body::Request { target, requester: known(sender), requester_mac: mac }),
+        ArpOperation::REPLY => Some(Body::Reply { address: known(sender)?, mac, requester: known(target) }),
         _ => None,
     }
 }
@@ -213,16 +224,18 @@ fn decode_ndp(packet: &[u8], from: Mac) -> Option<Body> {
     let (address, mac) = (target.into(), target_mac.unwrap_or(from));
     match icmp.icmp_type() {
         Icmpv6Type::NeighborSolicitation if source.is_unspecified() => {
-            let probe = Body::Ask { target: address, asker: None, asker_mac: from };
+            let probe = Body::Request { target: address, requester: None, requester_mac: from };
             (source_mac.is_none() && destination == solicited_node_group(target)).then_some(probe)
         }
-        Icmpv6Type::NeighborSolicitation => {
-            Some(Body::Ask { target: address, asker: Some(source.into()), asker_mac: source_mac.unwrap_or(from) })
-        }
+        Icmpv6Type::NeighborSolicitation => Some(Body::Request {
+            target: address,
+            requester: Some(source.into()),
+            requester_mac: source_mac.unwrap_or(from),
+        }),
         Icmpv6Type::NeighborAdvertisement(flags) if destination.is_multicast() => {
             (!flags.solicited).then_some(Body::Announce { address, mac })
         }
-        Icmpv6Type::NeighborAdvertisement(_) => Some(Body::Answer { address, mac, asker: Some(destination.into()) }),
+        Icmpv6Type::NeighborAdvertisement(_) => Some(Body::Reply { address, mac, requester: Some(destination.into()) }),
         _ => None,
     }
 }
@@ -238,8 +251,8 @@ mod tests {
         text.parse().unwrap()
     }
 
-    fn question(target: &str, asker: &str) -> Message {
-        let body = Body::Ask { target: ip(target), asker: Some(ip(asker)), asker_mac: THEM };
+    fn question(target: &str, requester: &str) -> Message {
+        let body = Body::Request { target: ip(target), requester: Some(ip(requester)), requester_mac: THEM };
         Message { from: THEM, to: Mac::BROADCAST, body }
     }
 
@@ -270,8 +283,8 @@ mod tests {
 
     #[test]
     fn messages_survive_the_wire() {
-        for (target, asker) in [("192.0.2.9", "192.0.2.2"), ("2001:db8::9", "fe80::2")] {
-            let ask = question(target, asker);
+        for (target, requester) in [("192.0.2.9", "192.0.2.2"), ("2001:db8::9", "fe80::2")] {
+            let ask = question(target, requester);
             let others = [ask, Message { to: US, ..ask }, ask.answer(US, US).unwrap(), Message::probe(US, ip(target))];
             for message in Message::announcements(US, ip(target)).chain(others) {
                 assert_eq!(Message::decode(&message.encode()), Some(message));

@@ -10,8 +10,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 use moorlb_announce::Time;
 use moorlb_announce::l2::Packet;
-use moorlb_announce::l2::election::{Election, Holding, Memory};
+use moorlb_announce::l2::election::{Election, Holding, SavedState};
 use moorlb_announce::l2::neighbor::{Body, Message};
+use moorlb_net::health::Fitness;
 use moorlb_net::{Candidacies, Candidate, Link, Mac, mix};
 
 pub(crate) const GATEWAY: Mac = Mac([2, 0, 0, 0, 0xff, 0xfe]);
@@ -41,6 +42,13 @@ pub(crate) fn floating(number: usize) -> IpAddr {
     }
 }
 
+fn without_fitness(mut packet: Packet) -> Packet {
+    if let Packet::Agent(frame) = &mut packet {
+        frame.fitness = None;
+    }
+    packet
+}
+
 pub(crate) struct Dice(pub u64);
 
 impl Dice {
@@ -61,9 +69,12 @@ pub(crate) struct Node {
     /// Nodes hear only those on their side. The gateway is on side 0.
     pub side: usize,
     pub received: usize,
+    pub fitness: Fitness,
+    /// Stands for a release that neither tells nor reads fitness.
+    pub is_old: bool,
     /// While the agent is paused, what waits in its sockets.
     backlog: Option<Vec<Rc<Packet>>>,
-    memory: Memory,
+    saved: SavedState,
     wake_at: Option<Time>,
     changes: u64,
     held: Vec<IpAddr>,
@@ -127,9 +138,11 @@ impl Lan {
             gateways: self.has_gateway.then_some(GATEWAY_ADDRESS.into()).into_iter().collect(),
             ..Link::default()
         };
-        let (seed, state) = (self.dice.roll(), &mut self.nodes[node]);
-        let start = || Election::new(link, self.candidacies.clone(), state.memory.clone(), seed, self.now);
+        let seed = self.dice.roll();
+        let state = &mut self.nodes[node];
+        let start = || Election::new(link, self.candidacies.clone(), state.saved.clone(), seed, self.now);
         let agent = state.agent.get_or_insert_with(start);
+        agent.set_fitness(state.fitness);
         state.backlog.take().into_iter().flatten().for_each(|packet| agent.receive(&packet, self.now));
         state.powered = true;
         self.step(node);
@@ -143,7 +156,9 @@ impl Lan {
     pub(crate) fn kill(&mut self, node: usize) {
         let node = &mut self.nodes[node];
         if let Some(agent) = node.agent.take() {
-            (node.memory, node.backlog, node.changes) = (agent.memory(), None, 0);
+            node.saved = agent.saved_state();
+            node.backlog = None;
+            node.changes = 0;
         }
     }
 
@@ -161,6 +176,14 @@ impl Lan {
         let new: Arc<[_]> = new.into();
         self.candidacies.values_mut().for_each(|list| *list = new.clone());
         viewers.into_iter().for_each(|viewer| self.inform(viewer));
+    }
+
+    pub(crate) fn set_fitness(&mut self, node: usize, fitness: Fitness) {
+        self.nodes[node].fitness = fitness;
+        if let Some(agent) = &mut self.nodes[node].agent {
+            agent.set_fitness(fitness);
+            self.step(node);
+        }
     }
 
     pub(crate) fn inform(&mut self, node: usize) {
@@ -186,7 +209,7 @@ impl Lan {
     /// Has the gateway ask for `address` afresh.
     pub(crate) fn ask(&mut self, address: IpAddr) {
         self.cache.remove(&address);
-        let body = Body::Ask { target: address, asker: Some(GATEWAY_ADDRESS.into()), asker_mac: GATEWAY };
+        let body = Body::Request { target: address, requester: Some(GATEWAY_ADDRESS.into()), requester_mac: GATEWAY };
         self.send(0, Packet::Neighbor(Message { from: GATEWAY, to: Mac::BROADCAST, body }));
     }
 
@@ -232,7 +255,8 @@ impl Lan {
 
     fn deliver(&mut self, node: usize, packet: Rc<Packet>) {
         let message = if let Packet::Neighbor(message) = &*packet { Some(*message) } else { None };
-        let asked = message.and_then(|m| if let Body::Ask { target, .. } = m.body { Some((m, target)) } else { None });
+        let asked =
+            message.and_then(|m| if let Body::Request { target, .. } = m.body { Some((m, target)) } else { None });
         let Some(state) = self.nodes.get_mut(node) else {
             self.cache.extend(message.and_then(|message| message.binding()));
             let own = |target: &IpAddr| *target == IpAddr::from(GATEWAY_ADDRESS) || self.squatted.contains(target);
@@ -240,6 +264,7 @@ impl Lan {
             return answer.into_iter().for_each(|answer| self.send(0, Packet::Neighbor(answer)));
         };
         state.received += 1;
+        let packet = if state.is_old { Rc::new(without_fitness((*packet).clone())) } else { packet };
         match (&mut state.backlog, &mut state.agent) {
             (Some(backlog), _) => backlog.push(packet),
             (None, Some(agent)) => agent.receive(&packet, self.now),
@@ -257,8 +282,13 @@ impl Lan {
         let state = &mut self.nodes[node];
         let Some(agent) = state.agent.as_mut().filter(|_| state.backlog.is_none()) else { return };
         let deadline = agent.tick(self.now).map(|at| at.max(self.now + Duration::from_micros(1)));
-        let (packets, side) = (agent.take_packets(), state.side);
-        if std::mem::replace(&mut state.changes, agent.changes()) != agent.changes() {
+        let mut packets = agent.take_packets();
+        if state.is_old {
+            packets = packets.into_iter().map(without_fitness).collect();
+        }
+        let side = state.side;
+        if state.changes != agent.changes() {
+            state.changes = agent.changes();
             let held: Vec<_> = agent.holdings().map(|holding| holding.address).collect();
             let new = held.iter().filter(|address| state.held.binary_search(address).is_err());
             self.takeovers.extend(new.map(|address| (self.now, *address, node)));

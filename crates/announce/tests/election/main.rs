@@ -1,5 +1,6 @@
 //! The holder election on a simulated link.
 
+mod fitness;
 mod hostile;
 mod lan;
 mod schedules;

@@ -3,7 +3,7 @@
 use crate::lan::{Dice, Lan, floating, ms};
 
 #[expect(clippy::disallowed_methods, reason = "the test may be asked for a longer run")]
-fn seeds() -> std::ops::Range<u64> {
+pub(crate) fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("ELECTION_SCHEDULES").map_or(1000, |count| count.parse().expect("a number of schedules"))
 }
 
@@ -73,7 +73,7 @@ fn nothing_moves_an_address_whose_holder_is_healthy() {
             let node = lan.dice.below(count);
             let other = (holder + 1 + lan.dice.below(count - 1)) % count;
             match lan.dice.below(8) {
-                // The holder's agent may stall or restart, but is not away while another node loses its memory.
+                // The holder's agent may stall or restart, but is not away while another node loses its saved state.
                 0 if node != holder || lan.nodes.iter().all(|node| node.powered) => lan.pause(node),
                 1 if node != holder || lan.nodes.iter().all(|node| node.powered) => lan.kill(node),
                 2 => {

@@ -118,7 +118,7 @@ impl Agent {
             host: Host::new(metrics.port),
             forwarder,
             steerer,
-            l2: L2::start(&cluster, state_dir.path()).await?,
+            l2: L2::start(&cluster, state_dir.path(), lapse).await?,
             bgp: Bgp::new(&cluster),
             reporter,
             figures,

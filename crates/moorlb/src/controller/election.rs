@@ -23,7 +23,6 @@ const RETRY: Duration = Duration::from_secs(1);
 
 pub(super) struct Election {
     cluster: Cluster,
-    leases: Api<Lease>,
     identity: String,
     settings: String,
     /// The Lease's last resource version, and when it was first seen.
@@ -37,7 +36,6 @@ impl Election {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         Self {
             cluster: cluster.clone(),
-            leases: cluster.own(),
             identity: format!("{host}_{:08x}", rand::random::<u32>()),
             settings: serde_json::to_string(settings).unwrap_or_default(),
             observed: None,
@@ -83,19 +81,23 @@ impl Election {
     /// Lets another replica take over at once.
     pub(super) async fn resign(&self) {
         let release = async {
-            let mut lease = read::get(&self.leases, LEADER_LEASE).await.ok()??;
+            let mut lease = read::get(&self.leases(), LEADER_LEASE).await.ok()??;
             lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.identity)?;
-            self.leases.replace(LEADER_LEASE, &PostParams::default(), &lease).await.ok()
+            self.leases().replace(LEADER_LEASE, &PostParams::default(), &lease).await.ok()
         };
         if self.claimed.is_some() {
             timeout(Duration::from_secs(2), release).await.ok();
         }
     }
 
+    fn leases(&self) -> Api<Lease> {
+        self.cluster.own()
+    }
+
     /// False if another replica holds the Lease.
     async fn claim(&mut self) -> Result<bool, ApiError> {
         let begun = Instant::now();
-        let found = read::get(&self.leases, LEADER_LEASE).await?;
+        let found = read::get(&self.leases(), LEADER_LEASE).await?;
         let version = found.as_ref().and_then(ResourceExt::resource_version);
         self.observed.take_if(|(seen, _)| *seen != version);
         let unchanged_for = self.observed.get_or_insert_with(|| (version.clone(), Instant::now())).1.elapsed();
@@ -116,8 +118,8 @@ impl Election {
         lease.metadata.name = Some(LEADER_LEASE.to_owned());
         lease.annotations_mut().insert(SETTINGS.to_owned(), self.settings.clone());
         match version {
-            Some(_) => write(self.leases.replace(LEADER_LEASE, &PostParams::default(), &lease)).await?,
-            None => write(self.leases.create(&PostParams::default(), &lease)).await?,
+            Some(_) => write(self.leases().replace(LEADER_LEASE, &PostParams::default(), &lease)).await?,
+            None => write(self.leases().create(&PostParams::default(), &lease)).await?,
         };
         self.claimed = Some(begun);
         Ok(true)

@@ -30,8 +30,11 @@ pub(crate) fn answers(host: &Host, address: IpAddr) -> BTreeSet<String> {
     tap(host, if address.is_ipv4() { ETHER_TYPE_ARP } else { ETHER_TYPE_IPV6 }, |socket, link| {
         let own = link.addresses.iter().map(|own| own.addr()).find(|own| own.is_ipv4() == address.is_ipv4());
         let from = link.mac.expect("an Ethernet link");
-        let ask =
-            Message { from, to: Mac::BROADCAST, body: Body::Ask { target: address, asker: own, asker_mac: from } };
+        let ask = Message {
+            from,
+            to: Mac::BROADCAST,
+            body: Body::Request { target: address, requester: own, requester_mac: from },
+        };
         socket.send(&ask.encode()).expect("the link is up");
         std::thread::sleep(Duration::from_millis(250));
         let bindings = drain(socket).into_iter().filter_map(|frame| Message::decode(&frame)?.binding());

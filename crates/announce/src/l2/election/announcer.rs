@@ -52,7 +52,7 @@ impl Announcer {
         let repeat = REPEAT.max(REPEAT_PER_ADDRESS * self.series.len() as u32);
         for address in self.timers.take_due(now) {
             let series = self.series.entry(address).or_default();
-            out.tell(Message::announcements(out.mac, address));
+            out.send_messages(Message::announcements(out.mac, address));
             let next = match PAUSES.get(series.sent) {
                 Some(pause) => now + *pause,
                 // On a whole second, so that this node and its neighbours wake once for many addresses.

@@ -5,115 +5,122 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::pulse::Health;
-use super::rules::{Contest, Rival, Role, Stake, strength};
-use super::{Election, prober};
+use super::heartbeat::Health;
+use super::rules::{AddressState, AddressView, PeerClaim, Role, priority};
+use super::{Election, conflict_detection};
 use crate::l2::frame::{Claim, State};
 use crate::l2::neighbor::Body;
 use crate::{Time, millis};
 
 /// Several heartbeats, any of which leads to the claim of a node that was heard announcing.
 const WAIT_FOR_CLAIM: Duration = millis(350);
-/// Hosts repeat a question after a second anyway.
-const OVERHEARD_VALID_FOR: Duration = Duration::from_secs(1);
+/// Hosts repeat a request after a second anyway.
+const REQUEST_VALID_FOR: Duration = Duration::from_secs(1);
 
 impl Election {
     pub(super) fn holds(&self, address: IpAddr) -> bool {
-        self.stakes.get(&address).is_some_and(|stake| stake.holding().is_some())
+        self.addresses.get(&address).is_some_and(|state| state.holding().is_some())
     }
 
     pub(super) fn is_probing(&self, address: IpAddr) -> bool {
-        self.stakes.get(&address).is_some_and(|stake| matches!(stake.role, Role::Probing))
+        self.addresses.get(&address).is_some_and(AddressState::is_probing)
     }
 
     /// Puts off this node's turn to take `address`. Returns whether it was waiting for one.
-    pub(super) fn defer_turn(&mut self, address: IpAddr, now: Time) -> bool {
-        let Some(Stake { role: Role::Waiting(turn), .. }) = self.stakes.get_mut(&address) else { return false };
+    pub(super) fn extend_backoff(&mut self, address: IpAddr, now: Time) -> bool {
+        let Some(AddressState { role: Role::Waiting(turn), .. }) = self.addresses.get_mut(&address) else {
+            return false;
+        };
         *turn = (*turn).max(now + WAIT_FOR_CLAIM);
         true
     }
 
-    pub(super) fn review(&mut self, now: Time) {
-        let rivals = self.rivals();
+    pub(super) fn evaluate(&mut self, now: Time) {
+        let peer_claims = self.peer_claims();
         let candidacies = std::mem::take(&mut self.candidacies);
-        let mut former = std::mem::take(&mut self.stakes);
+        let mut former = std::mem::take(&mut self.addresses);
         let mut standbys = BTreeMap::new();
-        let (us, has_gateway) = (self.out.mac, !self.out.link.gateways.is_empty());
-        self.roster.dismiss();
-        self.covered.clear();
+        let us = self.out.mac;
+        let has_gateway = !self.out.link.gateways.is_empty();
+        self.standbys.clear();
+        self.proxied.clear();
         for (&address, candidates) in &candidacies {
-            let rivals = rivals.get(&address).map_or(&[][..], Vec::as_slice);
-            let contest = Contest { address, candidates, rivals, us, has_gateway, now };
-            let mut stake = former.remove(&address).unwrap_or_default();
-            let before = (stake.holding().is_some(), matches!(stake.role, Role::Probing));
-            contest.advance(&mut stake, !self.prober.is_checking(address));
-            if stake.holding().is_some() {
-                let chosen = standbys.entry(candidates.as_ptr()).or_insert_with(|| self.roster.choose(us, candidates));
-                contest.appoint(&mut stake, chosen);
+            let peer_claims = peer_claims.get(&address).map_or(&[][..], Vec::as_slice);
+            let view = AddressView { address, candidates, peer_claims, us, fitness: &self.fitness, has_gateway, now };
+            let mut state = former.remove(&address).unwrap_or_default();
+            let was_holding = state.holding().is_some();
+            let was_probing = state.is_probing();
+            view.advance(&mut state, !self.detector.is_checking(address));
+            if state.holding().is_some() {
+                let fitness = |mac| self.fitness.rate_standby(self.peers.get(&mac).and_then(|peer| peer.fitness));
+                let choose = || self.standbys.choose(us, candidates, fitness);
+                let chosen = standbys.entry(candidates.as_ptr()).or_insert_with(choose);
+                view.name_standbys(&mut state, chosen);
             } else {
-                self.covered.extend(contest.holder_to_cover().map(|holder| (address, holder)));
+                self.proxied.extend(view.holder_to_proxy().map(|holder| (address, holder)));
             }
-            self.follow_role(address, &stake, before, now);
-            self.stakes.insert(address, stake);
+            self.follow_role(address, &state, was_holding, was_probing, now);
+            self.addresses.insert(address, state);
         }
         for address in former.into_keys() {
             self.announcer.stop(address);
-            self.prober.stop(address);
+            self.detector.stop(address);
         }
         self.candidacies = candidacies;
-        self.forget_superseded(&rivals);
+        self.forget_superseded(&peer_claims);
         self.publish(now);
-        self.answer_overheard(now);
-        self.review_at = self.stakes.values().filter_map(Stake::deadline).min();
+        self.answer_pending_requests(now);
+        self.evaluate_at = self.addresses.values().filter_map(AddressState::deadline).min();
         self.changes += 1;
     }
 
-    fn rivals(&self) -> BTreeMap<IpAddr, Vec<Rival>> {
-        let mut rivals = BTreeMap::<_, Vec<_>>::new();
+    fn peer_claims(&self) -> BTreeMap<IpAddr, Vec<PeerClaim>> {
+        let mut peer_claims = BTreeMap::<_, Vec<_>>::new();
         for (&mac, peer) in &self.peers {
-            let health = peer.pulse.health();
+            let health = peer.monitor.health();
             for claim in peer.claims.iter().filter(|claim| claim.state != State::Yielded) {
-                let speaking = peer.current && health == Health::Present;
-                rivals.entry(claim.address).or_default().push(Rival { mac, claim: claim.clone(), health, speaking });
+                let is_current = peer.current && health == Health::Present;
+                let entry = PeerClaim { mac, claim: claim.clone(), health, is_current, fitness: peer.fitness };
+                peer_claims.entry(claim.address).or_default().push(entry);
             }
         }
-        rivals.values_mut().for_each(|list| list.sort_by_key(|rival| Reverse(rival.strength())));
-        rivals
+        peer_claims.values_mut().for_each(|list| list.sort_by_key(|other| Reverse(other.priority())));
+        peer_claims
     }
 
     /// Starts and stops announcing and probing, given whether this node held or probed before.
-    fn follow_role(&mut self, address: IpAddr, stake: &Stake, (held, probed): (bool, bool), now: Time) {
-        match (held, stake.holding().is_some()) {
+    fn follow_role(&mut self, address: IpAddr, state: &AddressState, was_holding: bool, was_probing: bool, now: Time) {
+        match (was_holding, state.holding().is_some()) {
             (false, true) => self.announcer.start(address, now),
             (true, false) => self.announcer.stop(address),
             _ => {}
         }
-        let spacing = if stake.term == 0 { prober::THOROUGH } else { prober::BRISK };
-        match (probed, matches!(stake.role, Role::Probing)) {
-            (false, true) => self.prober.start(address, spacing, now),
-            (true, false) => self.prober.stop(address),
+        let spacing = if state.term == 0 { conflict_detection::SLOW_SPACING } else { conflict_detection::FAST_SPACING };
+        match (was_probing, state.is_probing()) {
+            (false, true) => self.detector.start(address, spacing, now),
+            (true, false) => self.detector.stop(address),
             _ => {}
         }
     }
 
     /// A silent peer cannot withdraw a claim. Left standing, it would count again once its node had rebooted.
-    fn forget_superseded(&mut self, rivals: &BTreeMap<IpAddr, Vec<Rival>>) {
+    fn forget_superseded(&mut self, peer_claims: &BTreeMap<IpAddr, Vec<PeerClaim>>) {
         let us = self.out.mac;
         for (&mac, peer) in &mut self.peers {
-            let health = peer.pulse.health();
+            let health = peer.monitor.health();
             let stands = |claim: &Claim| {
-                let own = self.stakes.get(&claim.address).and_then(Stake::holding);
-                let own = own.map(|holding| strength(claim.address, holding.term, us));
-                let best = rivals.get(&claim.address).and_then(|list| list.first()).map(Rival::strength);
+                let own = self.addresses.get(&claim.address).and_then(AddressState::holding);
+                let own = own.map(|holding| priority(claim.address, holding.term, us));
+                let best = peer_claims.get(&claim.address).and_then(|list| list.first()).map(PeerClaim::priority);
                 let wanted =
-                    self.stakes.contains_key(&claim.address) || matches!(health, Health::Late | Health::Stalled);
-                claim.state.holds() && wanted && own.max(best) <= Some(strength(claim.address, claim.term, mac))
+                    self.addresses.contains_key(&claim.address) || matches!(health, Health::Late | Health::Stalled);
+                claim.state.holds() && wanted && own.max(best) <= Some(priority(claim.address, claim.term, mac))
             };
             if health != Health::Present && !peer.claims.iter().all(stands) {
                 peer.claims.retain(stands);
                 peer.current = false;
             }
-            peer.relies_on_us = peer.claims.iter().any(|claim| claim.standbys.contains(&us));
+            peer.names_us_standby = peer.claims.iter().any(|claim| claim.standbys.contains(&us));
         }
     }
 
@@ -121,7 +128,7 @@ impl Election {
         self.claimants = self.peers.iter().filter(|(_, peer)| !peer.claims.is_empty()).map(|(mac, _)| *mac).collect();
         // Whole heartbeats, and enough of them to keep the link's beacons under 50 a second.
         self.out.beacon_millis = 100 * (self.claimants.len() + 1).div_ceil(5).clamp(3, 600) as u16;
-        let claims = self.stakes.iter().filter_map(|(address, stake)| stake.claim(*address)).collect();
+        let claims = self.addresses.iter().filter_map(|(address, state)| state.claim(*address)).collect();
         if self.out.publish(claims) {
             // Whoever missed the list learns of it from the next beacon.
             self.beacon_at = now;
@@ -129,13 +136,16 @@ impl Election {
         }
     }
 
-    fn answer_overheard(&mut self, now: Time) {
-        self.overheard.retain(|(at, question)| {
-            let Body::Ask { target, .. } = question.body else { return false };
-            let recent = now < *at + OVERHEARD_VALID_FOR;
-            let holder = self.covered.get(&target).filter(|_| recent);
-            self.out.tell(holder.and_then(|holder| question.answer(self.out.mac, *holder)));
-            recent && holder.is_none()
-        });
+    fn answer_pending_requests(&mut self, now: Time) {
+        for (at, request) in std::mem::take(&mut self.pending_requests) {
+            let Body::Request { target, .. } = request.body else { continue };
+            if now >= at + REQUEST_VALID_FOR {
+                continue;
+            }
+            match self.proxied.get(&target) {
+                Some(holder) => self.out.send_messages(request.answer(self.out.mac, *holder)),
+                None => self.pending_requests.push_back((at, request)),
+            }
+        }
     }
 }

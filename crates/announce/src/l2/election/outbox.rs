@@ -1,5 +1,6 @@
 //! Builds what this node sends.
 
+use moorlb_net::health::Fitness;
 use moorlb_net::{Link, Mac};
 
 use crate::l2::Packet;
@@ -12,6 +13,7 @@ pub(super) struct Outbox {
     pub mac: Mac,
     pub session: u64,
     pub beacon_millis: u16,
+    pub fitness: Option<Fitness>,
     pub packets: Vec<Packet>,
     claims: Vec<Claim>,
     revision: u32,
@@ -21,7 +23,17 @@ pub(super) struct Outbox {
 impl Outbox {
     pub(super) fn new(link: Link, session: u64) -> Self {
         let mac = link.mac.unwrap_or_default();
-        Self { link, mac, session, beacon_millis: 0, packets: Vec::new(), claims: Vec::new(), revision: 0, counter: 0 }
+        Self {
+            link,
+            mac,
+            session,
+            beacon_millis: 0,
+            fitness: None,
+            packets: Vec::new(),
+            claims: Vec::new(),
+            revision: 0,
+            counter: 0,
+        }
     }
 
     pub(super) fn has_claims(&self) -> bool {
@@ -40,6 +52,7 @@ impl Outbox {
             counter: self.counter,
             revision: self.revision,
             beacon_millis: self.beacon_millis,
+            fitness: self.fitness,
             kernel: own().find(|address| address.is_ipv4()).or_else(|| own().next_back()),
             ..frame
         }));
@@ -62,17 +75,18 @@ impl Outbox {
     pub(super) fn publish(&mut self, claims: Vec<Claim>) -> bool {
         let changed = claims != self.claims;
         if changed {
-            (self.claims, self.revision) = (claims, self.revision + 1);
+            self.claims = claims;
+            self.revision += 1;
             self.send_claims(Mac::BROADCAST);
         }
         changed
     }
 
-    pub(super) fn tell(&mut self, messages: impl IntoIterator<Item = Message>) {
+    pub(super) fn send_messages(&mut self, messages: impl IntoIterator<Item = Message>) {
         self.packets.extend(messages.into_iter().map(Packet::Neighbor));
     }
 
-    pub(super) fn knock(&mut self, to: Mac, address: std::net::IpAddr) {
-        self.tell(Message::knock(&self.link, to, address));
+    pub(super) fn poll(&mut self, to: Mac, address: std::net::IpAddr) {
+        self.send_messages(Message::poll(&self.link, to, address));
     }
 }

@@ -6,17 +6,18 @@ use std::time::Duration;
 use moorlb_net::Mac;
 
 use super::Election;
-use super::prober::Objector;
-use super::session::Freshness;
+use super::conflict_detection::Responder;
+use super::peer::Peer;
+use super::replay::Freshness;
 use crate::Time;
 use crate::l2::Packet;
 use crate::l2::frame::{Frame, State};
 use crate::l2::neighbor::{Body, Message};
 
 /// RFC 5227's DEFEND_INTERVAL.
-const DEFEND_AGAINST_STRANGER: Duration = Duration::from_secs(10);
+const DEFEND_AGAINST_FOREIGN_HOST: Duration = Duration::from_secs(10);
 const DEFEND_AGAINST_NODE: Duration = Duration::from_secs(1);
-const MOST_OVERHEARD: usize = 64;
+const MAX_PENDING_REQUESTS: usize = 64;
 
 impl Election {
     pub fn receive(&mut self, packet: &Packet, now: Time) {
@@ -50,22 +51,30 @@ impl Election {
             Freshness::NewSession | Freshness::Fresh => {}
         }
 
-        let before = (peer.pulse.health(), peer.current);
-        let new_claims = peer.absorb(frame, freshness == Freshness::NewSession, now);
-        // Any one of several echoes may be the one that opens our session there, and those before it are refused.
-        reply.wants_claims = (reply.echo != 0 && !peer.current) || (frame.page.is_none() && peer.request_claims(now));
-        if new_claims || (!peer.claims.is_empty() && before != (peer.pulse.health(), peer.current)) {
-            self.review_soon();
+        let status = |peer: &Peer| (peer.monitor.health(), peer.current, peer.fitness);
+        let before = status(peer);
+        let fitness_before = peer.fitness;
+        let new_claims = peer.receive(frame, freshness == Freshness::NewSession, now);
+        if reply.echo != 0 && !peer.current {
+            // Any one of several echoes may be the one that opens our session there, and those before it are refused.
+            reply.wants_claims = true;
+        } else if frame.page.is_none() {
+            reply.wants_claims = peer.request_claims(now);
+        }
+        let claimant_changed = !peer.claims.is_empty() && status(peer) != before;
+        let standbys_may_change = we_claim && peer.fitness != fitness_before;
+        if new_claims || claimant_changed || standbys_may_change {
+            self.evaluate_soon();
         }
         if new_claims {
             self.correct_neighbors_after(frame.from, now);
         }
-        self.witnesses.heard(frame.from, frame.kernel, now);
-        if self.roster.heard(frame.from) {
+        self.reachability.heard(frame.from, frame.kernel, now);
+        if self.standbys.heard(frame.from) {
             // This may be the end of a partition, beyond which another node was believed.
             let held: Vec<_> = self.holdings().map(|holding| holding.address).collect();
             held.into_iter().for_each(|address| self.announcer.defend(address, DEFEND_AGAINST_NODE, now));
-            self.review_soon();
+            self.evaluate_soon();
         }
 
         if reply.echo != 0 || reply.wants_claims || (frame.wants_reply && !frame.wants_claims) {
@@ -76,9 +85,9 @@ impl Election {
         }
     }
 
-    /// Announces again what `rival` also holds or has just given up. If `rival` wins, the review cancels it.
-    fn correct_neighbors_after(&mut self, rival: Mac, now: Time) {
-        let Some(peer) = self.peers.get(&rival) else { return };
+    /// Announces again what `other` also holds or has just given up. If `other` wins, the evaluation cancels it.
+    fn correct_neighbors_after(&mut self, other: Mac, now: Time) {
+        let Some(peer) = self.peers.get(&other) else { return };
         for claim in peer.claims.iter().filter(|claim| claim.state != State::Probing) {
             if self.holds(claim.address) {
                 self.announcer.start(claim.address, now);
@@ -90,53 +99,62 @@ impl Election {
         let binding = message.binding();
         let own_address = binding.filter(|(_, mac)| *mac == message.from).map(|(address, _)| address);
         let fixed_address = own_address.filter(|address| !self.candidacies.contains_key(address));
-        self.witnesses.heard(message.from, fixed_address, now);
+        self.reachability.heard(message.from, fixed_address, now);
         if let Some(peer) = self.peers.get_mut(&message.from).filter(|peer| !peer.claims.is_empty()) {
-            let before = peer.pulse.health();
-            peer.pulse.kernel_heard(now, peer.patience());
-            if peer.pulse.health() != before {
-                self.review_soon();
+            let before = peer.monitor.health();
+            peer.monitor.kernel_heard(now, peer.timeout());
+            if peer.monitor.health() != before {
+                self.evaluate_soon();
             }
         }
         if let Some((address, mac)) = binding.filter(|(_, mac)| *mac != self.out.mac) {
             self.note_user(address, mac, message.from, now);
         }
 
-        let Body::Ask { target, asker, asker_mac } = message.body else { return };
+        let Body::Request { target, requester, requester_mac } = message.body else { return };
         if self.holds(target) {
-            self.out.tell(message.answer(self.out.mac, self.out.mac));
-        } else if let Some(holder) = self.covered.get(&target).filter(|holder| **holder != message.from) {
-            self.out.tell(message.answer(self.out.mac, *holder));
-        } else if asker.is_none() && self.is_probing(target) && !self.is_node(message.from) {
+            self.out.send_messages(message.answer(self.out.mac, self.out.mac));
+        } else if let Some(holder) = self.proxied.get(&target).filter(|holder| **holder != message.from) {
+            self.out.send_messages(message.answer(self.out.mac, *holder));
+        } else if requester.is_none() && self.is_probing(target) && !self.is_node(message.from) {
             // RFC 5227 section 2.1.1: another host is about to take the same address.
-            self.note_user(target, asker_mac, message.from, now);
-        } else if asker.is_some() && self.candidacies.contains_key(&target) {
-            self.overheard.push_front((now, *message));
-            self.overheard.truncate(MOST_OVERHEARD);
+            self.note_user(target, requester_mac, message.from, now);
+        } else if requester.is_some() && self.candidacies.contains_key(&target) {
+            self.pending_requests.push_front((now, *message));
+            self.pending_requests.truncate(MAX_PENDING_REQUESTS);
         }
     }
 
-    /// Takes word from `speaker` that `mac` uses `address`.
-    fn note_user(&mut self, address: IpAddr, mac: Mac, speaker: Mac, now: Time) {
-        let objector = match (self.is_node(speaker), self.is_node(mac)) {
-            (true, _) if speaker != mac => Objector::Standby,
-            (_, true) => Objector::Node,
-            (_, false) => Objector::Stranger,
+    /// Takes word from `sender` that `mac` uses `address`.
+    fn note_user(&mut self, address: IpAddr, mac: Mac, sender: Mac, now: Time) {
+        let responder = match (self.is_node(sender), self.is_node(mac)) {
+            (true, _) if sender != mac => Responder::Standby,
+            (_, true) => Responder::Node,
+            (_, false) => Responder::ForeignHost,
         };
-        let (holds, stranger) = (self.holds(address), objector == Objector::Stranger);
+        let holds = self.holds(address);
+        let is_foreign = responder == Responder::ForeignHost;
         if holds {
-            self.announcer.defend(address, if stranger { DEFEND_AGAINST_STRANGER } else { DEFEND_AGAINST_NODE }, now);
+            self.announcer.defend(
+                address,
+                if is_foreign { DEFEND_AGAINST_FOREIGN_HOST } else { DEFEND_AGAINST_NODE },
+                now,
+            );
         }
-        let on_record = self.prober.conflicts.get(&address) == Some(&mac);
+        let on_record = self.detector.conflicts.get(&address) == Some(&mac);
         let claimed = self.peers.get(&mac).is_some_and(|peer| {
             on_record && peer.claims.iter().any(|claim| claim.address == address && claim.state.holds())
         });
-        if self.is_probing(address) || (holds && stranger) || (on_record && !claimed) {
-            self.changes += u64::from(self.prober.object(address, mac, objector, now));
+        if self.is_probing(address) || (holds && is_foreign) || (on_record && !claimed) {
+            let is_new_conflict = self.detector.note_answer(address, mac, responder, now);
+            self.changes += u64::from(is_new_conflict);
         }
-        // Its claim has not reached us: ask for it, and give it time to arrive.
-        if objector == Objector::Node && (self.defer_turn(address, now) || holds || self.is_probing(address)) {
-            self.out.hello(mac, true);
+        if responder == Responder::Node {
+            // Its claim has not reached us: ask for it, and give it time to arrive.
+            let is_waiting = self.extend_backoff(address, now);
+            if is_waiting || holds || self.is_probing(address) {
+                self.out.hello(mac, true);
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use moorlb_net::mix;
 use crate::l2::frame::Frame;
 
 #[derive(Debug)]
-pub(super) struct Guard {
+pub(super) struct ReplayGuard {
     challenge: u64,
     session: Option<u64>,
     highest: u64,
@@ -25,13 +25,18 @@ pub(super) enum Freshness {
     Replayed,
 }
 
-impl Guard {
+impl ReplayGuard {
     pub(super) fn new(seed: u64) -> Self {
         Self { challenge: mix(seed) | 1, session: None, highest: 0, spent: 0 }
     }
 
     pub(super) fn challenge(&self) -> u64 {
         self.challenge
+    }
+
+    /// Whether no frame has overtaken this admitted one.
+    pub(super) fn is_newest(&self, frame: &Frame) -> bool {
+        frame.counter == self.highest
     }
 
     pub(super) fn admit(&mut self, frame: &Frame) -> Freshness {
@@ -45,7 +50,8 @@ impl Guard {
         }
         let distance = u32::try_from(frame.counter.abs_diff(self.highest)).unwrap_or(u32::MAX);
         if frame.counter > self.highest {
-            (self.highest, self.spent) = (frame.counter, self.spent.unbounded_shl(distance) | 1);
+            self.highest = frame.counter;
+            self.spent = self.spent.unbounded_shl(distance) | 1;
             return Freshness::Fresh;
         }
         let bit = 1u128.unbounded_shl(distance);
@@ -68,7 +74,7 @@ mod tests {
 
     #[test]
     fn each_counter_passes_once_even_out_of_order() {
-        let mut guard = Guard::new(1);
+        let mut guard = ReplayGuard::new(1);
         assert_eq!(guard.admit(&frame(7, 10, guard.challenge())), NewSession);
         let verdicts = [9, 10, 13, 12, 12, 500, 11].map(|counter| guard.admit(&frame(7, counter, 0)));
         assert_eq!(verdicts, [Replayed, Replayed, Fresh, Fresh, Replayed, Fresh, Replayed]);
@@ -76,7 +82,7 @@ mod tests {
 
     #[test]
     fn an_earlier_session_cannot_come_back() {
-        let mut guard = Guard::new(1);
+        let mut guard = ReplayGuard::new(1);
         let old_proof = frame(7, 1, guard.challenge());
         assert_eq!(guard.admit(&old_proof), NewSession);
         assert_eq!(guard.admit(&frame(8, 1, guard.challenge())), NewSession);

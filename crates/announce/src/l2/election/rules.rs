@@ -4,122 +4,140 @@ use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use moorlb_net::health::Fitness;
 use moorlb_net::{Candidate, Mac, mix, stable_hash};
 
-use super::pulse::Health;
+use super::fitness::OwnFitness;
+use super::heartbeat::Health;
+use super::standbys::Standby;
 use super::{Cause, Holding};
 use crate::l2::frame::{Claim, State};
 use crate::{Time, millis};
 
 /// How long each node in line leaves to the one before it.
-const TURN: Duration = millis(80);
+const BACKOFF_SLOT: Duration = millis(80);
+/// Bounds the wait for an unfit holder's address, however long the line.
+const MAX_BACKOFF_SLOTS: usize = 12;
 /// For a new address, how long a preferred node gets to hear of it from the API server.
 const HEAD_START: Duration = Duration::from_secs(2);
 /// How long a yielded claim stays listed, for the winner to see.
-const YIELD_NOTICE: Duration = Duration::from_secs(3);
+const YIELD_LISTED_FOR: Duration = Duration::from_secs(3);
 /// How long a node that may no longer hold an address waits for a successor.
-const NOTICE_TO_QUIT: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// This node's part in one address.
 #[derive(Debug, Default)]
-pub(super) struct Stake {
+pub(super) struct AddressState {
     pub role: Role,
-    /// The highest term seen, and the last other node to have held the address.
+    /// The highest term seen.
     pub term: u32,
+    /// The last other node to have held the address.
     last_holder: Option<Mac>,
 }
 
 #[derive(Debug, Default)]
 pub(super) enum Role {
     #[default]
-    Watching,
+    Idle,
     /// The address is to be had, and nodes ahead in line get until then to take it.
     Waiting(Time),
     Probing,
     Holding {
         holding: Holding,
         offering: bool,
-        quit_at: Option<Time>,
+        release_at: Option<Time>,
     },
     Yielded(Time),
 }
 
 /// Another node's claim.
-pub(super) struct Rival {
+pub(super) struct PeerClaim {
     pub mac: Mac,
     pub claim: Claim,
     pub health: Health,
     /// Heard lately, and the claim is from its latest list.
-    pub speaking: bool,
+    pub is_current: bool,
+    /// As the node advertises it.
+    pub fitness: Option<Fitness>,
 }
 
 /// All that bears on one address.
-pub(super) struct Contest<'a> {
+pub(super) struct AddressView<'a> {
     pub address: IpAddr,
     pub candidates: &'a [Candidate],
-    /// Strongest first.
-    pub rivals: &'a [Rival],
+    /// Highest priority first.
+    pub peer_claims: &'a [PeerClaim],
     pub us: Mac,
+    pub fitness: &'a OwnFitness,
     pub has_gateway: bool,
     pub now: Time,
 }
 
-impl Stake {
+impl AddressState {
     pub(super) fn resuming(holding: Holding) -> Self {
-        let (term, last_holder) = (holding.term, holding.predecessor);
-        Self { role: Role::Holding { holding, offering: false, quit_at: None }, term, last_holder }
+        Self {
+            term: holding.term,
+            last_holder: holding.predecessor,
+            role: Role::Holding { holding, offering: false, release_at: None },
+        }
     }
 
     pub(super) fn holding(&self) -> Option<&Holding> {
         if let Role::Holding { holding, .. } = &self.role { Some(holding) } else { None }
     }
 
+    pub(super) fn is_probing(&self) -> bool {
+        matches!(self.role, Role::Probing)
+    }
+
     pub(super) fn deadline(&self) -> Option<Time> {
         match self.role {
             Role::Waiting(at) | Role::Yielded(at) => Some(at),
-            Role::Holding { quit_at, .. } => quit_at,
-            Role::Watching | Role::Probing => None,
+            Role::Holding { release_at, .. } => release_at,
+            Role::Idle | Role::Probing => None,
         }
     }
 
     pub(super) fn claim(&self, address: IpAddr) -> Option<Claim> {
-        let (state, term, standbys) = match &self.role {
-            Role::Watching | Role::Waiting(_) => return None,
-            Role::Probing => (State::Probing, 0, Vec::new()),
-            Role::Yielded(_) => (State::Yielded, 0, Vec::new()),
+        let bare = |state| Claim { address, term: 0, state, standbys: Vec::new() };
+        match &self.role {
+            Role::Idle | Role::Waiting(_) => None,
+            Role::Probing => Some(bare(State::Probing)),
+            Role::Yielded(_) => Some(bare(State::Yielded)),
             Role::Holding { holding, offering, .. } => {
-                (if *offering { State::Offering } else { State::Holding }, holding.term, holding.standbys.clone())
+                let state = if *offering { State::Offering } else { State::Holding };
+                Some(Claim { address, term: holding.term, state, standbys: holding.standbys.clone() })
             }
-        };
-        Some(Claim { address, term, state, standbys })
+        }
     }
 }
 
-impl Contest<'_> {
-    pub(super) fn advance(&self, stake: &mut Stake, probed: bool) {
+impl AddressView<'_> {
+    pub(super) fn advance(&self, state: &mut AddressState, probed: bool) {
         if let Some(holder) = self.holders().next() {
-            (stake.term, stake.last_holder) = (stake.term.max(holder.claim.term), Some(holder.mac));
+            state.term = state.term.max(holder.claim.term);
+            state.last_holder = Some(holder.mac);
         }
-        stake.role = match std::mem::take(&mut stake.role) {
-            Role::Holding { holding, offering, quit_at } => match self.keep(holding) {
+        state.role = match std::mem::take(&mut state.role) {
+            Role::Holding { holding, offering, release_at } => match self.keep(holding) {
                 Some(holding) => {
-                    stake.term = stake.term.max(holding.term);
-                    Role::Holding { holding, offering, quit_at }
+                    state.term = state.term.max(holding.term);
+                    Role::Holding { holding, offering, release_at }
                 }
-                None => Role::Yielded(self.now + YIELD_NOTICE),
+                None => Role::Yielded(self.now + YIELD_LISTED_FOR),
             },
-            role => self.seek(role, stake, probed),
+            role => self.seek(role, state, probed),
         };
     }
 
     fn keep(&self, mut holding: Holding) -> Option<Holding> {
-        for rival in self.holders() {
-            if rival.strength() > strength(self.address, holding.term, self.us) {
-                if rival.speaking {
+        for other in self.holders() {
+            if other.priority() > priority(self.address, holding.term, self.us) {
+                if other.is_current {
                     return None;
-                } else if matches!(rival.health, Health::Dead | Health::Abandoned) {
+                } else if matches!(other.health, Health::Dead | Health::Abandoned) {
                     // Outbid it, so that it takes nothing back when it returns.
-                    holding.term = rival.claim.term.saturating_add(1);
+                    holding.term = other.claim.term.saturating_add(1);
                 }
             }
         }
@@ -127,40 +145,73 @@ impl Contest<'_> {
     }
 
     /// The next role of a node that does not hold the address.
-    fn seek(&self, role: Role, stake: &Stake, probed: bool) -> Role {
+    fn seek(&self, role: Role, state: &AddressState, probed: bool) -> Role {
         let idle = match role {
             Role::Yielded(until) if self.now < until => Role::Yielded(until),
-            _ => Role::Watching,
+            _ => Role::Idle,
         };
         let Some(us) = self.candidate(self.us) else { return idle };
         let living = self.holders().find(|holder| !self.is_gone(holder));
         let predecessor = living.or(self.holders().next());
         let place = predecessor.and_then(|holder| holder.claim.standbys.iter().position(|mac| *mac == self.us));
-        let after = |delay: &dyn Fn() -> Duration, next: Role| {
-            let turn = if let Role::Waiting(turn) = role { turn } else { self.now + delay() };
-            if self.now >= turn { next } else { Role::Waiting(turn) }
-        };
-        // Both must agree to a handover: one node's stale view of the cluster cannot make an address bounce.
-        let offered =
-            |holder: &Rival| holder.claim.state == State::Offering && holder.speaking && self.outranks(holder);
-        match place {
-            Some(place) if living.is_none_or(offered) => after(&|| TURN * place as u32, self.take(stake, predecessor)),
-            _ if living.is_some() => idle,
-            _ => {
-                let probing = |rival: &&Rival| rival.claim.state == State::Probing && rival.health == Health::Present;
-                let prober = self.rivals.iter().find(probing);
-                match (&role, prober) {
-                    (Role::Probing, Some(rival)) if rival.strength() > strength(self.address, 0, self.us) => idle,
-                    (Role::Probing, _) if probed => self.take(stake, predecessor),
-                    (Role::Probing, _) => Role::Probing,
-                    (_, Some(_)) => idle,
-                    (_, None) => after(&|| self.delay_in_line(us, stake), Role::Probing),
-                }
+        let slots = |count: usize| BACKOFF_SLOT * count.min(MAX_BACKOFF_SLOTS) as u32;
+        let take_after = |delay: &dyn Fn() -> Duration| self.after_backoff(&role, delay, self.take(state, predecessor));
+        match (living, place) {
+            (None, Some(place)) if self.fitness.current() == Fitness::CannotForward => {
+                take_after(&|| slots(place) + self.unfitness_backoff())
+            }
+            (None, Some(place)) => take_after(&|| slots(place)),
+            (None, None) => self.probe(&role, us, state, predecessor, probed).unwrap_or(idle),
+            (Some(holder), Some(place)) if self.accepts_offer(holder) || self.relieves(holder) => {
+                take_after(&|| slots(place))
+            }
+            // An unfit holder may have chosen its standbys from a stale list, so the others line up behind them.
+            (Some(holder), None) if self.relieves(holder) => {
+                take_after(&|| slots(holder.claim.standbys.len() + self.ahead_of(us)))
+            }
+            (Some(_), _) => idle,
+        }
+    }
+
+    /// The way to an address that has no living holder, for a node that is no standby. `None` leaves it to another.
+    fn probe(
+        &self,
+        role: &Role,
+        us: &Candidate,
+        state: &AddressState,
+        predecessor: Option<&PeerClaim>,
+        probed: bool,
+    ) -> Option<Role> {
+        let is_probing = |other: &&PeerClaim| other.claim.state == State::Probing && other.health == Health::Present;
+        match (role, self.peer_claims.iter().find(is_probing)) {
+            (Role::Probing, Some(other)) if other.priority() > priority(self.address, 0, self.us) => None,
+            (Role::Probing, _) if probed => Some(self.take(state, predecessor)),
+            (Role::Probing, _) => Some(Role::Probing),
+            (_, Some(_)) => None,
+            (_, None) => {
+                let delay = || self.probing_backoff(us, state) + self.unfitness_backoff();
+                Some(self.after_backoff(role, &delay, Role::Probing))
             }
         }
     }
 
-    fn take(&self, stake: &Stake, predecessor: Option<&Rival>) -> Role {
+    /// `next`, once this node has waited for `delay`.
+    fn after_backoff(&self, role: &Role, delay: &dyn Fn() -> Duration, next: Role) -> Role {
+        let end = if let Role::Waiting(end) = role { *end } else { self.now + delay() };
+        if self.now >= end { next } else { Role::Waiting(end) }
+    }
+
+    /// Both must agree to a handover: one node's stale view of the cluster cannot make an address bounce.
+    fn accepts_offer(&self, holder: &PeerClaim) -> bool {
+        holder.claim.state == State::Offering && holder.is_current && self.outranks(holder)
+    }
+
+    /// A holder that advertises unfitness offers all that it holds.
+    fn relieves(&self, holder: &PeerClaim) -> bool {
+        holder.is_current && self.is_fitter(holder)
+    }
+
+    fn take(&self, state: &AddressState, predecessor: Option<&PeerClaim>) -> Role {
         let cause = match predecessor.map(|holder| holder.health) {
             None => Cause::Unheld,
             Some(Health::Present | Health::Late) => Cause::HandedOver,
@@ -170,66 +221,95 @@ impl Contest<'_> {
         let term = match predecessor {
             // This node may be the one cut off, so it bids low until some other host bears it out.
             Some(holder) if holder.health == Health::Unreachable => holder.claim.term.saturating_sub(1),
-            _ => stake.term.saturating_add(1),
+            _ => state.term.saturating_add(1),
         };
-        let predecessor = predecessor.map(|holder| holder.mac).or(stake.last_holder);
-        let holding = Holding { address: self.address, term, standbys: Vec::new(), cause, predecessor };
-        Role::Holding { holding, offering: false, quit_at: None }
+        let holding = Holding {
+            address: self.address,
+            term,
+            standbys: Vec::new(),
+            cause,
+            predecessor: predecessor.map(|holder| holder.mac).or(state.last_holder),
+            predecessor_fitness: predecessor.filter(|holder| self.is_fitter(holder)).and_then(|holder| holder.fitness),
+        };
+        Role::Holding { holding, offering: false, release_at: None }
     }
 
     /// Names the standbys, and offers them the address if they suit it better.
-    pub(super) fn appoint(&self, stake: &mut Stake, standbys: &[Candidate]) {
-        let Role::Holding { holding, offering, quit_at } = &mut stake.role else { return };
+    pub(super) fn name_standbys(&self, state: &mut AddressState, standbys: &[Standby]) {
+        let Role::Holding { holding, offering, release_at } = &mut state.role else { return };
         let mut standbys = standbys.to_vec();
-        standbys.sort_by_key(|standby| self.line_order(standby));
-        holding.standbys = standbys.iter().map(|standby| standby.mac).collect();
+        standbys.sort_by_key(|standby| (standby.rank(), self.succession_order(&standby.candidate)));
+        holding.standbys = standbys.iter().map(|standby| standby.candidate.mac).collect();
         let us = self.candidate(self.us);
-        *offering = standbys.first().is_some_and(|first| us.is_none_or(|us| first.tier < us.tier));
-        *quit_at = us.is_none().then(|| quit_at.unwrap_or(self.now + NOTICE_TO_QUIT));
-        if quit_at.is_some_and(|at| self.now >= at || standbys.is_empty()) {
-            stake.role = Role::Watching;
+        *offering = standbys.first().is_some_and(|first| us.is_none_or(|us| first.candidate.tier < us.tier));
+        *release_at = us.is_none().then(|| release_at.unwrap_or(self.now + RELEASE_TIMEOUT));
+        if release_at.is_some_and(|at| self.now >= at || standbys.is_empty()) {
+            state.role = Role::Idle;
         }
     }
 
-    pub(super) fn holder_to_cover(&self) -> Option<Mac> {
+    pub(super) fn holder_to_proxy(&self) -> Option<Mac> {
         let holder = self.holders().find(|holder| matches!(holder.health, Health::Late | Health::Stalled))?;
         let ours = holder.claim.standbys.is_empty() || holder.claim.standbys.contains(&self.us);
         (ours && self.holders().all(|holder| holder.health != Health::Present)).then_some(holder.mac)
     }
 
-    /// Grows slowly, so that a long line of dead nodes costs little. Nodes that start together settle it by strength.
-    fn delay_in_line(&self, us: &Candidate, stake: &Stake) -> Duration {
+    /// Grows slowly, so that a long line of dead nodes costs little. Nodes that start together settle it by priority.
+    fn probing_backoff(&self, us: &Candidate, state: &AddressState) -> Duration {
         let suits_better = |other: &Candidate| (other.tier, us.preference) < (us.tier, other.preference);
         let grace =
-            if stake.term == 0 && self.candidates.iter().any(suits_better) { HEAD_START } else { Duration::ZERO };
-        let own = self.line_order(us);
-        match self.candidates.iter().filter(|other| self.line_order(other) < own).count() {
+            if state.term == 0 && self.candidates.iter().any(suits_better) { HEAD_START } else { Duration::ZERO };
+        match self.ahead_of(us) {
             0 => Duration::ZERO,
-            ahead => grace + TURN + millis(20) * ahead.ilog2(),
+            ahead => grace + BACKOFF_SLOT + millis(20) * ahead.ilog2(),
         }
     }
 
-    fn line_order(&self, candidate: &Candidate) -> impl Ord + use<> {
-        (candidate.tier, Reverse(candidate.preference), Reverse(strength(self.address, 0, candidate.mac)))
+    /// Longer than any fitter node's place in line makes it wait. Only this node is sure to know its fitness.
+    fn unfitness_backoff(&self) -> Duration {
+        match self.fitness.current() {
+            Fitness::Fit => Duration::ZERO,
+            Fitness::OutOfTouch => millis(250),
+            Fitness::CannotForward => millis(750),
+        }
     }
 
-    fn is_gone(&self, holder: &Rival) -> bool {
+    fn ahead_of(&self, us: &Candidate) -> usize {
+        let own = self.succession_order(us);
+        self.candidates.iter().filter(|other| self.succession_order(other) < own).count()
+    }
+
+    fn succession_order(&self, candidate: &Candidate) -> impl Ord + use<> {
+        (candidate.tier, Reverse(candidate.preference), Reverse(priority(self.address, 0, candidate.mac)))
+    }
+
+    fn is_gone(&self, holder: &PeerClaim) -> bool {
         match holder.health {
             Health::Present | Health::Late => false,
             // It would hand over if it could.
-            Health::Stalled => self.outranks(holder),
+            Health::Stalled => self.outranks(holder) || self.is_fitter(holder),
             Health::Unreachable => !self.has_gateway,
             Health::Abandoned | Health::Dead => true,
         }
     }
 
-    fn outranks(&self, rival: &Rival) -> bool {
-        let tier = |mac| self.candidate(mac).map_or(u16::MAX, |candidate| candidate.tier.into());
-        tier(self.us) < tier(rival.mac)
+    fn outranks(&self, other: &PeerClaim) -> bool {
+        self.fitness.accepts_offers() && self.tier(self.us) < self.tier(other.mac)
     }
 
-    fn holders(&self) -> impl Iterator<Item = &Rival> {
-        self.rivals.iter().filter(|rival| rival.claim.state.holds())
+    /// A stale plan may well work, so it is no reason to move to a worse tier, such as a node without endpoints.
+    fn is_fitter(&self, other: &PeerClaim) -> bool {
+        let any_tier_will_do = other.fitness == Some(Fitness::CannotForward);
+        self.fitness.is_fitter_than(other.fitness) && (any_tier_will_do || self.tier(self.us) <= self.tier(other.mac))
+    }
+
+    /// Worst for a node that is no candidate.
+    fn tier(&self, mac: Mac) -> u16 {
+        self.candidate(mac).map_or(u16::MAX, |candidate| candidate.tier.into())
+    }
+
+    fn holders(&self) -> impl Iterator<Item = &PeerClaim> {
+        self.peer_claims.iter().filter(|other| other.claim.state.holds())
     }
 
     fn candidate(&self, mac: Mac) -> Option<&Candidate> {
@@ -237,14 +317,14 @@ impl Contest<'_> {
     }
 }
 
-impl Rival {
-    pub(super) fn strength(&self) -> (u32, u64) {
-        strength(self.claim.address, self.claim.term, self.mac)
+impl PeerClaim {
+    pub(super) fn priority(&self) -> (u32, u64) {
+        priority(self.claim.address, self.claim.term, self.mac)
     }
 }
 
 /// Orders claims alike on every node and release. The hash also spreads new addresses over the nodes.
-pub(super) fn strength(address: IpAddr, term: u32, mac: Mac) -> (u32, u64) {
+pub(super) fn priority(address: IpAddr, term: u32, mac: Mac) -> (u32, u64) {
     let bits = match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
         IpAddr::V6(address) => address.to_bits(),

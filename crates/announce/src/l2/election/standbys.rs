@@ -1,9 +1,10 @@
-//! Chooses a holder's standbys and keeps in touch with them.
+//! Chooses a holder's standbys and sends them heartbeats.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use moorlb_net::health::Fitness;
 use moorlb_net::{Candidate, Mac, stable_hash};
 
 use super::outbox::Outbox;
@@ -14,36 +15,61 @@ const ASK_AFTER: u8 = 3;
 const ABSENT_AFTER: u8 = 8;
 
 #[derive(Debug, Default)]
-pub(super) struct Roster {
+pub(super) struct Standbys {
     unanswered: BTreeMap<Mac, u8>,
-    serving: BTreeSet<Mac>,
-    /// Absent, and otherwise first in line.
-    passed_over: BTreeSet<Mac>,
-    last_recalled: Mac,
+    active: BTreeSet<Mac>,
+    /// Passed over for being absent or unfit, and polled in turn to learn when that ends.
+    skipped: BTreeSet<Mac>,
+    last_polled: Mac,
 }
 
-impl Roster {
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Standby {
+    pub candidate: Candidate,
+    pub fitness: Fitness,
+}
+
+impl Standby {
+    /// Lower is better. A stale plan counts for less than a tier, and a kernel without rules for more.
+    pub(super) fn rank(&self) -> impl Ord + use<> {
+        let Candidate { tier, preference, .. } = self.candidate;
+        (self.fitness == Fitness::CannotForward, tier, self.fitness, Reverse(preference))
+    }
+}
+
+impl Standbys {
     /// Starts a new round of [`Self::choose`].
-    pub(super) fn dismiss(&mut self) {
-        self.serving.clear();
-        self.passed_over.clear();
+    pub(super) fn clear(&mut self) {
+        self.active.clear();
+        self.skipped.clear();
     }
 
     /// The best candidates that are present. Among equals they are the next ones on a ring of all nodes, so a
     /// holder has the same standbys for most addresses, and a standby serves few holders.
-    pub(super) fn choose(&mut self, holder: Mac, candidates: &[Candidate]) -> Vec<Candidate> {
+    pub(super) fn choose(
+        &mut self,
+        holder: Mac,
+        candidates: &[Candidate],
+        fitness: impl Fn(Mac) -> Fitness,
+    ) -> Vec<Standby> {
         let position = |mac: Mac| stable_hash(&[&mac.0]);
-        let mut line: Vec<_> = candidates.iter().filter(|candidate| candidate.mac != holder).copied().collect();
-        line.sort_by_cached_key(|c| (c.tier, Reverse(c.preference), position(c.mac).wrapping_sub(position(holder))));
+        let distance = |mac: Mac| position(mac).wrapping_sub(position(holder));
+        let others = candidates.iter().filter(|candidate| candidate.mac != holder);
+        let mut line: Vec<_> =
+            others.map(|&candidate| Standby { candidate, fitness: fitness(candidate.mac) }).collect();
+        line.sort_by_cached_key(|standby| (standby.rank(), distance(standby.candidate.mac)));
         let mut chosen = Vec::new();
-        for candidate in line {
+        for standby in line {
+            let mac = standby.candidate.mac;
             if chosen.len() == STANDBYS {
-                break;
-            } else if self.unanswered.get(&candidate.mac).is_some_and(|count| *count >= ABSENT_AFTER) {
-                self.passed_over.insert(candidate.mac);
+                if standby.fitness != Fitness::Fit {
+                    self.skipped.insert(mac);
+                }
+            } else if self.unanswered.get(&mac).is_some_and(|count| *count >= ABSENT_AFTER) {
+                self.skipped.insert(mac);
             } else {
-                self.serving.insert(candidate.mac);
-                chosen.push(candidate);
+                self.active.insert(mac);
+                chosen.push(standby);
             }
         }
         chosen
@@ -54,18 +80,18 @@ impl Roster {
         self.unanswered.remove(&mac).is_some_and(|count| count >= ABSENT_AFTER)
     }
 
-    /// Sends one heartbeat to each standby and one to an absentee. Returns whether a standby has become absent.
-    pub(super) fn beat(&mut self, out: &mut Outbox) -> bool {
+    /// Sends one heartbeat to each standby and one to a skipped node. Returns whether a standby has become absent.
+    pub(super) fn send_heartbeats(&mut self, out: &mut Outbox) -> bool {
         let mut lost = false;
-        for mac in &self.serving {
+        for mac in &self.active {
             let unanswered = self.unanswered.entry(*mac).or_default();
             *unanswered = unanswered.saturating_add(1);
             out.hello(*mac, *unanswered >= ASK_AFTER);
             lost |= *unanswered >= ABSENT_AFTER;
         }
-        let after_last = self.passed_over.range((Bound::Excluded(self.last_recalled), Bound::Unbounded));
-        if let Some(mac) = after_last.chain(&self.passed_over).next() {
-            self.last_recalled = *mac;
+        let after_last = self.skipped.range((Bound::Excluded(self.last_polled), Bound::Unbounded));
+        if let Some(mac) = after_last.chain(&self.skipped).next() {
+            self.last_polled = *mac;
             out.hello(*mac, true);
         }
         lost

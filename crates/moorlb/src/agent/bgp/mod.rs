@@ -29,7 +29,7 @@ use tokio::task::JoinHandle;
 use super::forwarder::Forwarder;
 use crate::cluster::Cluster;
 use password::PasswordWatch;
-use peering::{Orders, Peering};
+use peering::{Desired, Peering};
 use status::Status;
 
 /// How long a plan from the cache waits for the API server. The cache may lack routes that the router has kept.
@@ -53,7 +53,7 @@ pub(super) struct Bgp {
 }
 
 struct Running {
-    orders: watch::Sender<Orders>,
+    orders: watch::Sender<Desired>,
     status: Status,
     task: JoinHandle<()>,
 }
@@ -133,17 +133,17 @@ impl Bgp {
 
     async fn update(&mut self, speaker: Speaker) -> io::Result<()> {
         for (_, running) in self.running.extract_if(.., |name, _| !speaker.peerings.contains_key(name)) {
-            running.status.retire();
+            running.status.remove();
             running.orders.send_modify(|orders| orders.stop = Some(Stop::Removed));
         }
         for (name, wanted) in speaker.peerings {
             let before = self.running.get(&name).map(|running| running.orders.borrow().clone());
             let Some(config) = wanted.config.or_else(|| Some(before.as_ref()?.config.clone())) else { continue };
             let password = config.password.as_ref().map(|place| match &before {
-                Some(Orders { password: Some(watch), .. }) if watch.place() == place => watch.clone(),
+                Some(Desired { password: Some(watch), .. }) if watch.place() == place => watch.clone(),
                 _ => PasswordWatch::start(self.secrets.clone(), place.clone()),
             });
-            let orders = Orders { config, password, routes: wanted.routes, stop: None };
+            let orders = Desired { config, password, routes: wanted.routes, stop: None };
             match (self.running.get(&name), before) {
                 (Some(_), Some(before)) if (&before.config, &before.routes) == (&orders.config, &orders.routes) => {}
                 (Some(running), _) => drop(running.orders.send_replace(orders)),
@@ -153,7 +153,7 @@ impl Bgp {
         Ok(())
     }
 
-    async fn start(&mut self, name: String, orders: Orders) -> io::Result<()> {
+    async fn start(&mut self, name: String, orders: Desired) -> io::Result<()> {
         let (runtime, links) = match &self.thread {
             Some(thread) => thread,
             None => {

@@ -54,13 +54,15 @@ impl Monitor {
             }
             _ => format!("BFD is off, because its sockets cannot be opened: {error}"),
         })?;
-        let (settings, orders) = watch::channel(settings);
-        let (news, health) = watch::channel(Health::default());
-        Ok(Self { ends, settings, health, task: tokio::spawn(run(socket, orders, news)) })
+        let (settings, settings_receiver) = watch::channel(settings);
+        let (health_sender, health) = watch::channel(Health::default());
+        Ok(Self { ends, settings, health, task: tokio::spawn(run(socket, settings_receiver, health_sender)) })
     }
 
     pub(super) fn configure(&self, settings: BfdSettings) {
-        self.settings.send_if_modified(|known| std::mem::replace(known, settings) != settings);
+        if *self.settings.borrow() != settings {
+            self.settings.send_replace(settings);
+        }
     }
 
     pub(super) fn health(&self) -> Health {
@@ -88,11 +90,13 @@ async fn run(socket: BfdSocket, mut settings: watch::Receiver<BfdSettings>, heal
             socket.send(&packet);
         }
         let current = Health { up: detector.state() == State::Up, failures: detector.failures() };
-        health.send_if_modified(|known| std::mem::replace(known, current) != current);
+        if *health.borrow() != current {
+            health.send_replace(current);
+        }
         let received = tokio::select! {
             received = socket.receive(&mut buffer) => received,
             // If this thread was kept waiting, the packet that it missed is still in the socket.
-            () = super::peering::sleep_until(detector.deadline()) => socket.read(&mut buffer),
+            () = sleep_until(detector.deadline()) => socket.read(&mut buffer),
             changed = settings.changed() => match changed {
                 Ok(()) => {
                     detector.reconfigure(*settings.borrow_and_update());
@@ -114,5 +118,13 @@ async fn run(socket: BfdSocket, mut settings: watch::Receiver<BfdSettings>, heal
             socket.send(&packet);
         }
         tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// For ever, if there is no deadline.
+pub(super) async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 /// Time for three SYNs, or for a router to answer a solicitation (RFC 4861 lets it take 3.5 s).
-const PATIENCE: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Path {
@@ -43,7 +43,7 @@ impl Path {
                 let (link, own) = ends.ok_or_else(|| Failure::NoInterface(name.clone()))?;
                 let router = match address {
                     Some(address) => *address,
-                    None => timeout(PATIENCE, peering::discover_router(link))
+                    None => timeout(CONNECT_TIMEOUT, peering::discover_router(link))
                         .await
                         .map_err(|_| Failure::NoRouterAdvertisement(name.clone()))?
                         .map_err(unreachable)?,
@@ -65,7 +65,7 @@ impl Path {
         password: Option<&Password>,
     ) -> Result<TcpStream, Failure> {
         let hold = (settings.hold_seconds != 0).then(|| Duration::from_secs(settings.hold_seconds.into()));
-        match timeout(PATIENCE, peering::connect(self.local, self.remote, password, hold)).await {
+        match timeout(CONNECT_TIMEOUT, peering::connect(self.local, self.remote, password, hold)).await {
             Ok(Ok(stream)) => Ok(stream),
             Ok(Err(error)) => Err(match error.kind() {
                 io::ErrorKind::ConnectionRefused => Failure::Refused { port: settings.port },

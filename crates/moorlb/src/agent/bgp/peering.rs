@@ -1,4 +1,4 @@
-//! One peering's life: find the router, connect, talk, wait, and again.
+//! One peering's loop: find the router, connect, run the session, back off, and again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,19 +13,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use super::monitor::{Ends, Health, Monitor};
+use super::monitor::{Ends, Health, Monitor, sleep_until};
 use super::password::{Found, PasswordWatch};
 use super::path::{Path, uplinks};
 use super::status::Status;
 
-/// How long a router gets to read our last words.
-const FAREWELL: Duration = Duration::from_millis(500);
+/// How long a router gets to read our NOTIFICATION.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How long a cause stays in the report while the router only turns us away. BIRD does so for up to five minutes.
 const CAUSE_LIFETIME: Duration = Duration::from_secs(330);
 
 #[derive(Clone)]
-pub(super) struct Orders {
+pub(super) struct Desired {
     pub config: Config,
     pub password: Option<PasswordWatch>,
     pub routes: Arc<Routes>,
@@ -33,8 +33,8 @@ pub(super) struct Orders {
 }
 
 pub(super) struct Peering {
-    inbox: watch::Receiver<Orders>,
-    orders: Orders,
+    updates: watch::Receiver<Desired>,
+    desired: Desired,
     secret: Found,
     links: watch::Receiver<Links>,
     status: Status,
@@ -47,7 +47,7 @@ pub(super) struct Peering {
 
 /// What a connection is made with, and cannot outlive.
 #[derive(Clone, PartialEq)]
-struct Terms {
+struct SessionConfig {
     settings: PeerSettings,
     signed: bool,
     password: Option<Password>,
@@ -57,11 +57,11 @@ struct Terms {
 type Outcome = (Failure, Duration);
 
 impl Peering {
-    pub(super) fn new(inbox: watch::Receiver<Orders>, links: watch::Receiver<Links>, status: Status) -> Self {
-        let orders = inbox.borrow().clone();
+    pub(super) fn new(updates: watch::Receiver<Desired>, links: watch::Receiver<Links>, status: Status) -> Self {
+        let desired = updates.borrow().clone();
         Self {
-            inbox,
-            orders,
+            updates,
+            desired,
             secret: Found::default(),
             links,
             status,
@@ -72,14 +72,16 @@ impl Peering {
     }
 
     pub(super) async fn run(mut self) {
-        self.catch_up();
-        while self.orders.stop.is_none() {
-            let terms = self.terms();
+        self.reconcile();
+        while self.desired.stop.is_none() {
+            let session = self.session_config();
             self.status.not_established(PeeringReport::CONNECTING, None);
-            self.persist(&terms).await;
-            if self.terms().settings != terms.settings {
-                self.path.take_if(|_| !terms.same_ends(&self.orders.config.settings));
-                self.catch_up();
+            self.keep_connecting(&session).await;
+            if self.session_config().settings != session.settings {
+                if !session.same_ends(&self.desired.config.settings) {
+                    self.path = None;
+                }
+                self.reconcile();
             }
         }
         if let Some(Ok(monitor)) = self.monitor {
@@ -87,27 +89,32 @@ impl Peering {
         }
     }
 
-    /// Keeps trying for as long as `terms` hold.
-    async fn persist(&mut self, terms: &Terms) {
+    /// Keeps trying for as long as `session` is current.
+    async fn keep_connecting(&mut self, session: &SessionConfig) {
         let mut backoff = Backoff::new(rand::random());
         let mut cause: Option<(Failure, Instant)> = None;
-        while self.interruption(terms).is_none() {
-            let Some((failure, uptime)) = self.attempt(terms).await else { return };
-            cause.take_if(|(_, seen)| !uptime.is_zero() || seen.elapsed() > CAUSE_LIFETIME);
+        while self.interruption(session).is_none() {
+            let Some((failure, uptime)) = self.attempt(session).await else { return };
+            let cause_expired = cause.as_ref().is_some_and(|(_, seen)| seen.elapsed() > CAUSE_LIFETIME);
+            if cause_expired || !uptime.is_zero() {
+                cause = None;
+            }
             if failure.names_a_cause() {
                 cause = Some((failure.clone(), Instant::now()));
             }
             self.status.not_established(PeeringReport::DOWN, Some(cause.as_ref().map_or(&failure, |(cause, _)| cause)));
 
-            let until = Instant::now() + backoff.after(uptime, self.orders.config.retry_limit);
-            let outlook = |this: &Self| (uplinks(&terms.settings, &this.links.borrow()), this.secret.problem.clone());
-            let (before, was_up) = (outlook(self), self.health().up);
-            while self.interruption(terms).is_none() {
+            let until = Instant::now() + backoff.after(uptime, self.desired.config.retry_limit);
+            let conditions =
+                |this: &Self| (uplinks(&session.settings, &this.links.borrow()), this.secret.problem.clone());
+            let before = conditions(self);
+            let was_up = self.health().up;
+            while self.interruption(session).is_none() {
                 tokio::select! {
                     () = sleep_until(Some(until)) => break,
-                    () = self.news() => {}
+                    () = self.changed() => {}
                 }
-                if outlook(self) != before || (self.health().up && !was_up) {
+                if conditions(self) != before || (self.health().up && !was_up) {
                     backoff.reset();
                     break;
                 }
@@ -116,47 +123,55 @@ impl Peering {
     }
 
     /// `None` if it was interrupted.
-    async fn attempt(&mut self, terms: &Terms) -> Option<Outcome> {
+    async fn attempt(&mut self, session: &SessionConfig) -> Option<Outcome> {
         let failed = |failure| Some((failure, Duration::ZERO));
-        while terms.signed && terms.password.is_none() {
+        while session.signed && session.password.is_none() {
             if let Some(problem) = &self.secret.problem {
                 return failed(Failure::NoPassword(problem.clone()));
             }
-            self.news().await;
-            if self.interruption(terms).is_some() {
+            self.changed().await;
+            if self.interruption(session).is_some() {
                 return None;
             }
         }
         let links = self.links.borrow().clone();
-        let path = match self.meanwhile(terms, Path::find(&terms.settings, &links)).await? {
+        let path = match self.unless_interrupted(session, Path::find(&session.settings, &links)).await? {
             Ok(path) => path,
             Err(failure) => {
-                // BFD between these addresses is then the other speaker's too.
-                self.path.take_if(|_| matches!(failure, Failure::AddressTaken { .. }));
-                self.catch_up();
+                if matches!(failure, Failure::AddressTaken { .. }) {
+                    // BFD between these addresses is then the other speaker's too.
+                    self.path = None;
+                }
+                self.reconcile();
                 return failed(failure);
             }
         };
-        let local = Local::new(&terms.settings, path.local.ip(), &links);
+        let local = Local::new(&session.settings, path.local.ip(), &links);
         self.path = Some((path, local.multihop));
-        self.catch_up();
-        match self.meanwhile(terms, path.connect(&terms.settings, terms.password.as_ref())).await? {
+        self.reconcile();
+        match self.unless_interrupted(session, path.connect(&session.settings, session.password.as_ref())).await? {
             Ok(stream) => {
-                Some(self.talk(terms, stream, local).await).filter(|(failure, _)| *failure != Failure::Stopped)
+                let (failure, uptime) = self.run_session(session, stream, local).await;
+                (failure != Failure::Stopped).then_some((failure, uptime))
             }
             Err(failure) => failed(failure),
         }
     }
 
-    async fn talk(&mut self, terms: &Terms, mut stream: TcpStream, local: Local) -> Outcome {
-        let (settings, routes) = (terms.settings.clone(), self.orders.routes.clone());
+    async fn run_session(&mut self, session: &SessionConfig, mut stream: TcpStream, local: Local) -> Outcome {
+        let settings = session.settings.clone();
+        let routes = self.desired.routes.clone();
         let mut connection = Connection::new(settings, local, !self.ever_established, routes, Instant::now());
         let (mut reader, mut writer) = stream.split();
-        let (mut input, mut output, mut written) = (vec![0; 16 << 10], Vec::new(), 0);
-        let (mut established, mut bfd_failures) = (None, self.health().failures);
+        let mut input = vec![0; 16 << 10];
+        let mut output = Vec::new();
+        let mut written = 0;
+        let mut established = None;
+        let mut bfd_failures = self.health().failures;
         let failure = loop {
             if written == output.len() {
-                (output, written) = (connection.poll_transmit(Instant::now()).unwrap_or_default(), 0);
+                output = connection.poll_transmit(Instant::now()).unwrap_or_default();
+                written = 0;
             }
             match connection.state() {
                 State::Closed(failure) => break failure.clone(),
@@ -170,12 +185,14 @@ impl Peering {
             tokio::select! {
                 // Input comes before the clock, so that a thread that was kept waiting does not blame the router.
                 biased;
-                () = self.news() => {
-                    connection.set_routes(self.orders.routes.clone());
-                    connection.set_next_hops(Local::new(&terms.settings, local.address, &self.links.borrow()).next_hops);
+                () = self.changed() => {
+                    connection.set_routes(self.desired.routes.clone());
+                    let next_hops = Local::new(&session.settings, local.address, &self.links.borrow()).next_hops;
+                    connection.set_next_hops(next_hops);
                     let failures = self.health().failures;
-                    let bfd_down = failures > std::mem::replace(&mut bfd_failures, failures) && established.is_some();
-                    if let Some(why) = self.interruption(terms).or(bfd_down.then_some(Stop::BfdDown)) {
+                    let bfd_down = failures > bfd_failures && established.is_some();
+                    bfd_failures = failures;
+                    if let Some(why) = self.interruption(session).or(bfd_down.then_some(Stop::BfdDown)) {
                         connection.stop(why);
                     }
                 }
@@ -194,74 +211,78 @@ impl Peering {
         };
         output.extend(connection.poll_transmit(Instant::now()).unwrap_or_default());
         // Closing with input unread would send a reset, which can overtake our NOTIFICATION.
-        let farewell = async {
+        let close = async {
             writer.write_all(&output[written..]).await?;
             writer.shutdown().await?;
             tokio::io::copy(&mut reader, &mut tokio::io::sink()).await
         };
-        let _ = tokio::time::timeout(FAREWELL, farewell).await;
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, close).await;
         (failure, established.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
-    /// Runs `work` to its end, unless `terms` stop holding first.
-    async fn meanwhile<T>(&mut self, terms: &Terms, work: impl Future<Output = T>) -> Option<T> {
+    /// Runs `work` to its end, unless `session` is outdated first.
+    async fn unless_interrupted<T>(&mut self, session: &SessionConfig, work: impl Future<Output = T>) -> Option<T> {
         let mut work = std::pin::pin!(work);
-        while self.interruption(terms).is_none() {
+        while self.interruption(session).is_none() {
             tokio::select! {
                 result = &mut work => return Some(result),
-                () = self.news() => {}
+                () = self.changed() => {}
             }
         }
         None
     }
 
-    /// Waits for a change of orders, password, links or BFD. It is safe to cancel.
-    async fn news(&mut self) {
-        let (password, monitor) =
-            (self.orders.password.as_mut(), self.monitor.as_mut().and_then(|one| one.as_mut().ok()));
+    /// Waits for a change of the desired state, password, links or BFD. It is safe to cancel.
+    async fn changed(&mut self) {
+        let password = self.desired.password.as_mut();
+        let monitor = self.monitor.as_mut().and_then(|one| one.as_mut().ok());
         let password = futures::future::OptionFuture::from(password.map(PasswordWatch::changed));
         let monitor = futures::future::OptionFuture::from(monitor.map(Monitor::changed));
-        let abandoned = tokio::select! {
-            changed = self.inbox.changed() => changed.is_err(),
+        let sender_dropped = tokio::select! {
+            changed = self.updates.changed() => changed.is_err(),
             Ok(()) = self.links.changed() => false,
             Some(()) = password => false,
             Some(()) = monitor => false,
         };
-        self.orders = self.inbox.borrow_and_update().clone();
-        if abandoned {
-            self.orders.stop.get_or_insert(Stop::Restart);
+        self.desired = self.updates.borrow_and_update().clone();
+        if sender_dropped {
+            self.desired.stop.get_or_insert(Stop::Restart);
         }
-        self.catch_up();
+        self.reconcile();
     }
 
-    /// Makes the password, BFD and the report follow the orders and the path.
-    fn catch_up(&mut self) {
-        let found = self.orders.password.as_mut().map(PasswordWatch::found);
+    /// Makes the password, BFD and the report follow the desired state and the path.
+    fn reconcile(&mut self) {
+        let found = self.desired.password.as_mut().map(PasswordWatch::found);
         // While another Secret is being read, the old password stands in: it may well be the same.
         self.secret = found.map_or_else(Found::default, |found| Found {
             password: found.password.or(self.secret.password.take()),
             problem: found.problem,
         });
-        let wanted = self.path.zip(self.orders.config.bfd);
-        match (wanted.map(|((path, multihop), bfd)| (Ends::new(path, multihop, &bfd), bfd)), &self.monitor) {
+        let wanted = self.path.zip(self.desired.config.bfd);
+        let wanted = wanted.map(|((path, multihop), bfd)| (Ends::new(path, multihop, &bfd), bfd));
+        match (wanted, &self.monitor) {
             (Some((ends, bfd)), Some(Ok(monitor))) if monitor.ends == ends => monitor.configure(bfd),
             (wanted, _) => self.monitor = wanted.map(|(ends, bfd)| Monitor::start(ends, bfd)),
         }
         self.status.edit(|entry| {
             entry.source_address = self.path.map(|(path, _)| path.local.ip().to_string());
-            entry.bfd = self.orders.config.bfd.map(|_| if self.health().up { "Up" } else { "Down" }.to_owned());
+            entry.bfd = self.desired.config.bfd.map(|_| if self.health().up { "Up" } else { "Down" }.to_owned());
         });
     }
 
-    fn terms(&self) -> Terms {
-        let Config { settings, password, .. } = &self.orders.config;
-        Terms { settings: settings.clone(), signed: password.is_some(), password: self.secret.password.clone() }
+    fn session_config(&self) -> SessionConfig {
+        let Config { settings, password, .. } = &self.desired.config;
+        SessionConfig { settings: settings.clone(), signed: password.is_some(), password: self.secret.password.clone() }
     }
 
-    /// Why a connection made with `terms` must end now.
-    fn interruption(&self, terms: &Terms) -> Option<Stop> {
-        let moved = !terms.same_ends(&self.orders.config.settings);
-        self.orders.stop.or((self.terms() != *terms).then_some(if moved { Stop::Removed } else { Stop::Reconfigured }))
+    /// Why a connection made with `session` must end now.
+    fn interruption(&self, session: &SessionConfig) -> Option<Stop> {
+        if self.desired.stop.is_some() || self.session_config() == *session {
+            return self.desired.stop;
+        }
+        let same_ends = session.same_ends(&self.desired.config.settings);
+        Some(if same_ends { Stop::Reconfigured } else { Stop::Removed })
     }
 
     fn health(&self) -> Health {
@@ -269,7 +290,7 @@ impl Peering {
     }
 
     fn report_established(&self, connection: &Connection) {
-        let Orders { config, routes, .. } = &self.orders;
+        let Desired { config, routes, .. } = &self.desired;
         let mut warnings = Vec::from_iter(self.secret.problem.clone());
         // IPv4 sorts first.
         let ends = [routes.first_key_value(), routes.last_key_value()];
@@ -305,16 +326,8 @@ impl Peering {
     }
 }
 
-impl Terms {
+impl SessionConfig {
     fn same_ends(&self, other: &PeerSettings) -> bool {
         (&self.settings.target, self.settings.source) == (&other.target, other.source)
-    }
-}
-
-/// For ever, if there is no deadline.
-pub(super) async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Status {
     report: watch::Sender<BgpReport>,
     peer: Arc<str>,
     /// A peering that is still closing must not write over its successor of the same name.
-    retired: Arc<AtomicBool>,
+    removed: Arc<AtomicBool>,
 }
 
 impl Status {
@@ -25,12 +25,12 @@ impl Status {
             report.peerings.push(PeeringReport { peer: peer.to_owned(), state, since: now(), ..Default::default() });
             report.peerings.sort_by(|a, b| a.peer.cmp(&b.peer));
         });
-        Self { report, peer: peer.into(), retired: Arc::default() }
+        Self { report, peer: peer.into(), removed: Arc::default() }
     }
 
-    pub(super) fn retire(&self) {
+    pub(super) fn remove(&self) {
         info!(peer = &*self.peer, "BGP peering removed");
-        self.retired.store(true, Ordering::SeqCst);
+        self.removed.store(true, Ordering::SeqCst);
         self.report.send_modify(|report| report.peerings.retain(|entry| entry.peer != *self.peer));
     }
 
@@ -54,7 +54,7 @@ impl Status {
     pub(super) fn edit(&self, change: impl FnOnce(&mut PeeringReport)) {
         self.report.send_if_modified(|report| {
             let entry = report.peerings.iter_mut().find(|entry| entry.peer == *self.peer);
-            let Some(entry) = entry.filter(|_| !self.retired.load(Ordering::SeqCst)) else { return false };
+            let Some(entry) = entry.filter(|_| !self.removed.load(Ordering::SeqCst)) else { return false };
             let before = entry.clone();
             change(entry);
             if entry.state != before.state {

@@ -3,9 +3,9 @@
 //! The work is done on a thread of its own, which never waits for the API server, nftables or a disk.
 
 mod key;
+mod node_health;
 mod segment;
 mod store;
-mod watchman;
 mod worker;
 
 use std::path::Path;
@@ -24,7 +24,7 @@ use moorlb_plan::model::Node;
 use tokio::sync::{oneshot, watch};
 
 use crate::cluster::Cluster;
-use watchman::Peers;
+use node_health::Peers;
 use worker::Worker;
 
 pub(super) use key::FILE as KEY_FILE;
@@ -54,14 +54,14 @@ struct Observed {
 }
 
 impl L2 {
-    pub(super) async fn start(cluster: &Cluster, state_dir: &Path) -> Result<Self> {
+    pub(super) async fn start(cluster: &Cluster, state_dir: &Path, expiry: Duration) -> Result<Self> {
         let (key, store) = (key::follow(cluster, state_dir), store::open(state_dir));
         let (duties, duties_receiver) = watch::channel(None);
         let (started, start) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("l2".to_owned()).spawn(move || {
             runtime.block_on(async {
-                match Worker::new(duties_receiver, key, store).await {
+                match Worker::new(duties_receiver, key, store, watch::channel(Default::default()).1).await {
                     Ok((worker, observations)) => {
                         started.send(Ok(observations)).ok();
                         worker.run().await;
@@ -74,7 +74,7 @@ impl L2 {
         let observed = observations.borrow_and_update().clone();
         let (return_paths, wanted_paths) = watch::channel(None);
         let (errors, return_path_error) = watch::channel(None);
-        tokio::spawn(keep_return_paths(wanted_paths, errors));
+        tokio::spawn(keep_return_paths(wanted_paths, errors, expiry));
         Ok(Self { planned: None, duties, return_paths, return_path_error, observations, observed })
     }
 
@@ -125,15 +125,16 @@ fn set<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
 async fn keep_return_paths(
     mut wanted: watch::Receiver<Option<Vec<ReturnPath>>>,
     errors: watch::Sender<Option<String>>,
+    expiry: Duration,
 ) {
     let (mut refresh, mut failing) = (false, false);
     loop {
         tokio::select! {
             change = wanted.changed() => if change.is_err() { return },
-            () = tokio::time::sleep(RETURN_PATH_REFRESH), if refresh => {}
+            () = tokio::time::sleep(RETURN_PATH_REFRESH.min(expiry / 3)), if refresh => {}
         }
         let paths = wanted.borrow_and_update().clone().unwrap_or_default();
-        let outcome = return_path::apply(&paths).await;
+        let outcome = return_path::apply(&paths, expiry).await;
         if let (Err(error), false) = (&outcome, failing) {
             tracing::warn!(%error, "cannot route replies through the pools' links; trying again");
         }

@@ -1,5 +1,6 @@
-//! Probes the nodes that this one forwards to: by ARP or NDP on a shared link, by ping beyond a router.
+//! Health checks of the nodes that this one forwards to: by ARP or NDP on a shared link, by ping beyond a router.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::task::{Context, Poll};
@@ -14,9 +15,9 @@ use moorlb_plan::l2::Duties;
 use super::segment::Segment;
 
 #[derive(Default)]
-pub(super) struct Watchman {
+pub(super) struct NodeHealth {
     prober: NodeProber,
-    nodes: BTreeMap<IpAddr, Watched>,
+    nodes: BTreeMap<IpAddr, Target>,
     /// Where each node answered its last probe. One that did not is asked by broadcast, in case its MAC has changed.
     macs: BTreeMap<IpAddr, Mac>,
     pingers: BTreeMap<Family, Pinger>,
@@ -32,26 +33,32 @@ pub(super) struct Peers {
     pub answering: BTreeMap<String, Mac>,
 }
 
-struct Watched {
+struct Target {
     name: String,
     /// The link that it is a neighbour on.
     link: Option<String>,
 }
 
-impl Watchman {
-    pub(super) fn watch(&mut self, Duties { watched: nodes, bonded, .. }: &Duties, links: &Links) {
+impl NodeHealth {
+    pub(super) fn set_nodes(&mut self, Duties { watched: nodes, bonded, .. }: &Duties, links: &Links) {
         self.bonded.clone_from(bonded);
         self.answering.retain(|name, _| bonded.contains(name));
-        let watched = |(address, name): (&IpAddr, &String)| {
-            (*address, Watched { name: name.clone(), link: links.facing(*address).map(|link| link.name.clone()) })
+        let target = |(address, name): (&IpAddr, &String)| {
+            (*address, Target { name: name.clone(), link: links.facing(*address).map(|link| link.name.clone()) })
         };
-        self.nodes = nodes.iter().map(watched).collect();
+        self.nodes = nodes.iter().map(target).collect();
         self.macs.retain(|address, _| nodes.contains_key(address));
         let routed = self.nodes.iter().filter(|(_, node)| node.link.is_none());
         let families: BTreeSet<_> = routed.map(|(address, _)| Family::of(*address)).collect();
-        // Without a socket those nodes never answer, and so are never taken for dead.
-        let open = |family| Some((family, self.pingers.remove(&family).or_else(|| Pinger::open(family).ok())?));
-        self.pingers = families.into_iter().filter_map(open).collect();
+        self.pingers.retain(|family, _| families.contains(family));
+        for family in families {
+            // Without a socket those nodes never answer, and so are never taken for dead.
+            if let Entry::Vacant(entry) = self.pingers.entry(family)
+                && let Ok(pinger) = Pinger::open(family)
+            {
+                entry.insert(pinger);
+            }
+        }
     }
 
     /// The names of the links that need a segment.
@@ -60,21 +67,21 @@ impl Watchman {
     }
 
     /// Starts probing, leaving out the neighbours on `unusable` links, whose silence would be our own fault.
-    pub(super) fn begin(&mut self, unusable: &BTreeSet<String>) {
-        let reach = |(address, node): (&IpAddr, &Watched)| match &node.link {
+    pub(super) fn start_probing(&mut self, unusable: &BTreeSet<String>) {
+        let reach = |(address, node): (&IpAddr, &Target)| match &node.link {
             Some(link) => (!unusable.contains(link)).then_some((*address, Reach::Neighbor)),
             None => Some((*address, Reach::Routed)),
         };
         self.prober.follow(&self.nodes.iter().filter_map(reach).collect());
     }
 
-    pub(super) fn overhear(&mut self, message: &Message, now: Time) {
+    pub(super) fn observe(&mut self, message: &Message, now: Time) {
         let Some((address, mac)) = message.binding() else { return };
-        let Some(Watched { name, .. }) = self.nodes.get(&address) else { return };
+        let Some(Target { name, .. }) = self.nodes.get(&address) else { return };
         self.prober.heard(address, now);
         self.macs.insert(address, mac);
         // A balance-alb bond asks from one port and answers from another.
-        if self.bonded.contains(name) && !matches!(message.body, Body::Ask { .. }) {
+        if self.bonded.contains(name) && !matches!(message.body, Body::Request { .. }) {
             self.answering.insert(name.clone(), mac);
         }
     }
@@ -87,20 +94,28 @@ impl Watchman {
     }
 
     pub(super) fn poll_arrival(&self, context: &mut Context<'_>) -> Poll<()> {
-        let arrivals = self.pingers.values().filter(|pinger| pinger.poll_arrival(context).is_ready());
-        if arrivals.count() > 0 { Poll::Ready(()) } else { Poll::Pending }
+        // Each must be polled, to register its waker.
+        let mut ready = false;
+        for pinger in self.pingers.values() {
+            ready |= pinger.poll_arrival(context).is_ready();
+        }
+        if ready { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Sends the probes that are due, and returns the next deadline.
     pub(super) fn tick(&mut self, segments: &BTreeMap<String, Segment>, now: Time) -> Option<Time> {
         for pinger in self.pingers.values() {
-            std::iter::from_fn(|| pinger.receive()).take(1024).for_each(|address| self.prober.heard(address, now));
+            for address in std::iter::from_fn(|| pinger.receive()).take(1024) {
+                self.prober.heard(address, now);
+            }
         }
         for address in self.prober.tick(now) {
             if let Some(link) = self.nodes.get(&address).and_then(|node| node.link.as_ref()) {
                 let Some(segment) = segments.get(link) else { continue };
                 let to = self.macs.remove(&address).unwrap_or(Mac::BROADCAST);
-                Message::knock(&segment.link, to, address).iter().for_each(|knock| segment.send(knock));
+                if let Some(request) = Message::poll(&segment.link, to, address) {
+                    segment.send(&request);
+                }
             } else if let Some(pinger) = self.pingers.get(&Family::of(address)) {
                 pinger.send(address).ok();
             }

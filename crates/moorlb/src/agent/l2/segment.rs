@@ -6,11 +6,12 @@ use std::task::{Context, Poll};
 
 use moorlb_announce::Time;
 use moorlb_announce::l2::Packet;
-use moorlb_announce::l2::election::{Election, Memory};
+use moorlb_announce::l2::election::{Election, SavedState};
 use moorlb_announce::l2::frame::{self, Key};
 use moorlb_announce::l2::neighbor::{self, Body, Message, solicited_node_group};
 use moorlb_kernel::groups::Groups;
 use moorlb_kernel::packet::PacketSocket;
+use moorlb_net::health::Fitness;
 use moorlb_net::{Candidacies, Link};
 
 /// Frames read from one socket before the timers get their turn, so that a flood stops no heartbeat.
@@ -43,22 +44,26 @@ impl Segment {
     pub(super) fn follow(&mut self, link: &Link) -> bool {
         let same = link.up && link.index == self.link.index && link.mac.is_some();
         if same && *link != self.link {
-            self.election.take_if(|_| link.mac != self.link.mac);
+            if link.mac != self.link.mac {
+                self.election = None;
+            }
             self.link = link.clone();
-            self.election.iter_mut().for_each(|election| election.set_link(link.clone()));
+            if let Some(election) = &mut self.election {
+                election.set_link(link.clone());
+            }
         }
         same
     }
 
-    /// Starts the election from `memory` or, if it runs, gives it the new candidates.
-    pub(super) fn contest(&mut self, candidacies: &Candidacies, memory: Option<&Memory>, now: Time) {
+    /// Starts the election from `saved` or, if it runs, gives it the new candidates.
+    pub(super) fn set_candidacies(&mut self, candidacies: &Candidacies, saved: Option<&SavedState>, now: Time) {
         match &mut self.election {
             Some(_) if *candidacies == self.candidacies => return,
             Some(election) => election.set_candidacies(candidacies.clone()),
-            None if candidacies.is_empty() && memory.is_none() => return,
+            None if candidacies.is_empty() && saved.is_none() => return,
             None => {
-                let (link, memory) = (self.link.clone(), memory.cloned().unwrap_or_default());
-                self.election = Some(Election::new(link, candidacies.clone(), memory, rand::random(), now));
+                let saved = saved.cloned().unwrap_or_default();
+                self.election = Some(Election::new(self.link.clone(), candidacies.clone(), saved, rand::random(), now));
             }
         }
         self.candidacies = candidacies.clone();
@@ -75,26 +80,34 @@ impl Segment {
         if arrivals.iter().any(Poll::is_ready) { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Reads what has arrived, and shows ARP and NDP to `overhear` too. Returns whether there may be more.
-    pub(super) fn receive(&mut self, key: Option<&Key>, now: Time, mut overhear: impl FnMut(&Message)) -> bool {
-        let (mut buffer, mut more) = ([0; 1514], false);
+    /// Reads what has arrived, and shows ARP and NDP to `observe` too. Returns whether there may be more.
+    pub(super) fn receive(&mut self, key: Option<&Key>, now: Time, mut observe: impl FnMut(&Message)) -> bool {
+        let mut buffer = [0; 1514];
+        let mut more = false;
         for socket in [&self.agents, &self.arp, &self.ndp] {
-            more |= (0..BATCH).all(|_| {
-                let Some(length) = socket.receive(&mut buffer) else { return false };
-                let Some(packet) = Packet::decode(&buffer[..length], key) else { return true };
+            let mut count = 0;
+            while count < BATCH
+                && let Some(length) = socket.receive(&mut buffer)
+            {
+                count += 1;
+                let Some(packet) = Packet::decode(&buffer[..length], key) else { continue };
                 if let Packet::Neighbor(message) = &packet {
-                    overhear(message);
+                    observe(message);
                 }
-                self.election.iter_mut().for_each(|election| election.receive(&packet, now));
-                true
-            });
+                if let Some(election) = &mut self.election {
+                    election.receive(&packet, now);
+                }
+            }
+            more |= count == BATCH;
         }
         more
     }
 
     /// Runs the election's timers, sends what it has to say, and returns its next deadline.
-    pub(super) fn tick(&mut self, key: Option<&Key>, now: Time) -> Option<Time> {
-        let (election, key) = (self.election.as_mut()?, key?);
+    pub(super) fn tick(&mut self, key: Option<&Key>, fitness: Fitness, now: Time) -> Option<Time> {
+        let election = self.election.as_mut()?;
+        let key = key?;
+        election.set_fitness(fitness);
         let deadline = election.tick(now);
         for packet in election.take_packets() {
             match packet {
@@ -106,7 +119,7 @@ impl Segment {
     }
 
     pub(super) fn send(&self, message: &Message) {
-        let (Body::Ask { target: address, .. } | Body::Answer { address, .. } | Body::Announce { address, .. }) =
+        let (Body::Request { target: address, .. } | Body::Reply { address, .. } | Body::Announce { address, .. }) =
             message.body;
         transmit(if address.is_ipv4() { &self.arp } else { &self.ndp }, &message.encode());
     }

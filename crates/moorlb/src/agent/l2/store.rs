@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use moorlb_announce::l2::election::Memory;
+use moorlb_announce::l2::election::SavedState;
 use moorlb_api::l2::Holding;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -21,7 +21,7 @@ pub(super) struct Saved {
     /// After a reboot the kernel forwards nothing, and what the node held has long been taken over.
     pub boot: String,
     /// By link name.
-    pub elections: BTreeMap<String, Memory>,
+    pub elections: BTreeMap<String, SavedState>,
     /// As reported, since the election knows neither names nor dates.
     pub holdings: BTreeMap<IpAddr, Holding>,
 }
@@ -39,7 +39,9 @@ pub(super) fn open(state_dir: &Path) -> watch::Sender<Arc<Saved>> {
             let saved = receiver.borrow_and_update().clone();
             let write = || state_dir::replace(&path, |file| Ok(serde_json::to_writer(file, &saved)?));
             let outcome = tokio::task::block_in_place(write);
-            if let (Err(error), false) = (&outcome, failing) {
+            if let Err(error) = &outcome
+                && !failing
+            {
                 tracing::warn!(%error, "cannot save the holdings, so a restart may move them");
             }
             failing = outcome.is_err();

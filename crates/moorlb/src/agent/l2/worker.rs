@@ -1,5 +1,6 @@
 //! The layer-2 thread's loop.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::io;
@@ -15,16 +16,16 @@ use moorlb_announce::l2::frame::Key;
 use moorlb_api::l2::{Conflict, Holding, MoveReason};
 use moorlb_api::names::KEY_SECRET;
 use moorlb_kernel::links;
-use moorlb_net::{Candidacies, Link, Links, Mac};
+use moorlb_net::health::Fitness;
+use moorlb_net::{Candidacies, Link, Links, Mac, Throttle};
 use moorlb_plan::l2::Duties;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+use super::node_health::NodeHealth;
 use super::segment::Segment;
 use super::store::Saved;
-use super::watchman::{Peers, Watchman};
 use super::{Observed, set};
-use moorlb_net::Throttle;
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
@@ -33,12 +34,13 @@ const AFTER_PUBLISHING: Throttle = Throttle { factor: 19, longest: Duration::fro
 pub(super) struct Worker {
     duties: watch::Receiver<Option<Arc<Duties>>>,
     key: watch::Receiver<Option<Key>>,
+    fitness: watch::Receiver<Fitness>,
     links: watch::Receiver<Links>,
     store: watch::Sender<Arc<Saved>>,
     observed: watch::Sender<Observed>,
     saved: Arc<Saved>,
     segments: BTreeMap<String, Segment>,
-    watchman: Watchman,
+    node_health: NodeHealth,
     problem: Option<String>,
     started: Instant,
 }
@@ -48,86 +50,102 @@ impl Worker {
         duties: watch::Receiver<Option<Arc<Duties>>>,
         key: watch::Receiver<Option<Key>>,
         store: watch::Sender<Arc<Saved>>,
+        fitness: watch::Receiver<Fitness>,
     ) -> io::Result<(Self, watch::Receiver<Observed>)> {
-        let (links, saved) = (links::watch().await?, store.borrow().clone());
+        let links = links::watch().await?;
+        let saved = store.borrow().clone();
         let (observed, observations) = watch::channel(Observed::default());
-        let (segments, watchman, started) = (BTreeMap::new(), Watchman::default(), Instant::now());
-        let mut worker =
-            Self { duties, key, links, store, observed, saved, segments, watchman, problem: None, started };
+        let mut worker = Self {
+            duties,
+            key,
+            fitness,
+            links,
+            store,
+            observed,
+            saved,
+            segments: BTreeMap::new(),
+            node_health: NodeHealth::default(),
+            problem: None,
+            started: Instant::now(),
+        };
         worker.publish();
         Ok((worker, observations))
     }
 
     pub(super) async fn run(mut self) {
-        let (mut deadline, mut published) = (None, (0, Peers::default()));
-        let (mut retry_at, mut rested, mut stale) = (Instant::now(), Instant::now(), false);
+        let mut deadline = None;
+        let mut retry_at = Instant::now();
+        let mut throttled_until = Instant::now();
+        let mut published_changes = 0;
+        let mut unpublished = false;
         loop {
-            let rearrange = tokio::select! {
+            let reconfigure = tokio::select! {
                 change = self.duties.changed() => if change.is_ok() { true } else { return },
                 Ok(()) = self.key.changed() => true,
                 Ok(()) = self.links.changed() => true,
+                Ok(()) = self.fitness.changed() => false,
                 () = sleep_until(retry_at), if self.problem.is_some() || self.key.borrow().is_none() => true,
                 () = sleep_until(self.started + deadline.unwrap_or_default()), if deadline.is_some() => false,
-                () = sleep_until(rested), if stale => false,
-                () = poll_fn(|context| poll_arrival(&self.segments, &self.watchman, context)) => false,
+                () = sleep_until(throttled_until), if unpublished => false,
+                () = poll_fn(|context| poll_arrival(&self.segments, &self.node_health, context)) => false,
             };
             let now = self.started.elapsed();
-            if rearrange {
-                self.arrange(now);
+            if reconfigure {
+                self.reconfigure(now);
                 retry_at = Instant::now() + RETRY;
             }
             deadline = self.exchange(now);
-            let state = (elections(&self.segments).map(|(_, one)| one.changes()).sum::<u64>(), self.watchman.peers());
-            stale |= rearrange || state != published;
+
+            let changes: u64 = elections(&self.segments).map(|(_, election)| election.changes()).sum();
+            let peers_changed = self.node_health.peers() != self.observed.borrow().peers;
+            let links_changed = reconfigure && *self.links.borrow() != self.observed.borrow().links;
+            unpublished |= reconfigure || changes != published_changes;
             // Forwarding waits for news of other nodes and of links, but not for the holdings.
-            let is_urgent =
-                state.1 != published.1 || (rearrange && *self.links.borrow() != self.observed.borrow().links);
-            if stale && (is_urgent || Instant::now() >= rested) {
+            if peers_changed || links_changed || (unpublished && Instant::now() >= throttled_until) {
                 let started = Instant::now();
                 self.publish();
-                (published, stale, rested) = (state, false, Instant::now() + AFTER_PUBLISHING.after(started.elapsed()));
+                published_changes = changes;
+                unpublished = false;
+                throttled_until = Instant::now() + AFTER_PUBLISHING.after(started.elapsed());
             }
         }
     }
 
-    /// Opens and closes segments to match the links, and gives each its part of the duties.
-    fn arrange(&mut self, now: Time) {
+    /// Opens and closes segments to match the links, and gives each its part of the plan.
+    fn reconfigure(&mut self, now: Time) {
         let Some(duties) = self.duties.borrow().clone() else { return };
         let links = self.links.borrow().clone();
-        self.watchman.watch(&duties, &links);
-        let needed = duties.elections.keys().chain(self.saved.elections.keys()).chain(self.watchman.links());
+        self.node_health.set_nodes(&duties, &links);
+        let needed = duties.elections.keys().chain(self.saved.elections.keys()).chain(self.node_health.links());
         let needed: BTreeSet<_> = needed.cloned().collect();
-        self.segments.retain(|name, segment| {
+        for (name, mut segment) in std::mem::take(&mut self.segments) {
             // An election goes on, since it may have addresses to withdraw.
-            let in_use = needed.contains(name) || segment.election.is_some();
-            in_use && links.named(name).is_some_and(|link| segment.follow(link))
-        });
+            let in_use = needed.contains(&name) || segment.election.is_some();
+            let Some(link) = links.named(&name).filter(|_| in_use) else { continue };
+            let can_go_on = segment.follow(link);
+            if can_go_on {
+                self.segments.insert(name, segment);
+            }
+        }
 
-        let (mut unusable, mut problem) = (BTreeSet::new(), None);
+        let mut unusable = BTreeSet::new();
+        let mut problem = None;
         for link in needed.iter().filter_map(|name| links.named(name)).filter(|link| link.up && link.mac.is_some()) {
-            if !self.segments.contains_key(&link.name) {
-                match Segment::open(link) {
-                    Ok(segment) => drop(self.segments.insert(link.name.clone(), segment)),
-                    Err(error) => {
-                        problem = Some(format!("cannot use {} ({error}); it needs the NET_RAW capability", link.name));
-                        unusable.insert(link.name.clone());
-                    }
+            let Entry::Vacant(entry) = self.segments.entry(link.name.clone()) else { continue };
+            match Segment::open(link) {
+                Ok(segment) => {
+                    entry.insert(segment);
+                }
+                Err(error) => {
+                    problem = Some(format!("cannot use {} ({error}); it needs the NET_RAW capability", link.name));
+                    unusable.insert(link.name.clone());
                 }
             }
         }
-        self.watchman.begin(&unusable);
+        self.node_health.start_probing(&unusable);
 
         if self.key.borrow().is_some() {
-            // Duties that were planned while a link was down, or had another MAC, would have this node give up.
-            let is_planned = |link: &Link| {
-                let planned = duties.links.iter().find(|planned| planned.name == link.name);
-                planned.is_none_or(|planned| planned.up && planned.mac.parse().ok() == link.mac)
-            };
-            for (name, segment) in self.segments.iter_mut().filter(|(_, segment)| is_planned(&segment.link)) {
-                let none = Candidacies::new();
-                segment.contest(duties.elections.get(name).unwrap_or(&none), self.saved.elections.get(name), now);
-                segment.election.iter_mut().for_each(|election| election.set_port_macs(&duties.port_macs));
-            }
+            self.configure_elections(&duties, now);
         } else if !duties.elections.is_empty() && now >= RETRY {
             problem = Some(format!("it has no heartbeat key; the controller creates Secret {KEY_SECRET} at its start"));
         }
@@ -137,32 +155,56 @@ impl Worker {
         self.problem = problem;
     }
 
+    fn configure_elections(&mut self, duties: &Duties, now: Time) {
+        // A plan that was made while a link was down, or had another MAC, would have this node give up.
+        let is_planned = |link: &Link| {
+            let planned = duties.links.iter().find(|planned| planned.name == link.name);
+            planned.is_none_or(|planned| planned.up && planned.mac.parse().ok() == link.mac)
+        };
+        let none = Candidacies::new();
+        for (name, segment) in self.segments.iter_mut().filter(|(_, segment)| is_planned(&segment.link)) {
+            let candidacies = duties.elections.get(name).unwrap_or(&none);
+            segment.set_candidacies(candidacies, self.saved.elections.get(name), now);
+            if let Some(election) = &mut segment.election {
+                election.set_port_macs(&duties.port_macs);
+            }
+        }
+    }
+
     /// Reads before it looks at the clock, so that what arrived during a pause is not taken for silence.
     fn exchange(&mut self, now: Time) -> Option<Time> {
-        let (key, duties) = (self.key.borrow().clone(), self.duties.borrow().clone()?);
+        let duties = self.duties.borrow().clone()?;
+        let key = self.key.borrow().clone();
+        let fitness = *self.fitness.borrow();
         let mut deadlines = Vec::new();
         for segment in self.segments.values_mut() {
-            let more = segment.receive(key.as_ref(), now, |message| self.watchman.overhear(message, now));
-            deadlines.extend(segment.tick(key.as_ref(), now).into_iter().chain(more.then_some(now)));
-            // Its pods must be left out by the time that its addresses arrive here.
+            let more = segment.receive(key.as_ref(), now, |message| self.node_health.observe(message, now));
+            if more {
+                deadlines.push(now);
+            }
+            deadlines.extend(segment.tick(key.as_ref(), fitness, now));
+            // A holder's pods must be left out by the time that its addresses arrive here.
             let suspects = segment.election.iter().flat_map(Election::suspects);
-            suspects.filter_map(|mac| duties.names.get(&mac)).for_each(|node| self.watchman.suspect(node, now));
+            for node in suspects.filter_map(|mac| duties.names.get(&mac)) {
+                self.node_health.suspect(node, now);
+            }
         }
-        deadlines.extend(self.watchman.tick(&self.segments, now));
+        deadlines.extend(self.node_health.tick(&self.segments, now));
         deadlines.into_iter().min()
     }
 
     fn publish(&mut self) {
-        let (links, duties) = (self.links.borrow().clone(), self.duties.borrow().clone().unwrap_or_default());
+        let links = self.links.borrow().clone();
+        let duties = self.duties.borrow().clone().unwrap_or_default();
         let saved = Arc::make_mut(&mut self.saved);
         let mut former = std::mem::take(&mut saved.holdings);
         for (name, election) in elections(&self.segments) {
-            saved.elections.insert(name.clone(), election.memory());
+            saved.elections.insert(name.clone(), election.saved_state());
         }
         saved.elections.retain(|name, _| links.named(name).is_some());
-        for (link, memory) in &saved.elections {
-            for held in &memory.holdings {
-                let mut holding = former.remove(&held.address).unwrap_or_else(|| arrival(&duties, link, held));
+        for (link, election) in &saved.elections {
+            for held in &election.holdings {
+                let mut holding = former.remove(&held.address).unwrap_or_else(|| new_holding(&duties, link, held));
                 if !duties.names.is_empty() {
                     holding.standbys = held.standbys.iter().map(|mac| name_of(&duties, *mac)).collect();
                 }
@@ -174,9 +216,10 @@ impl Worker {
         let is_up = |holding: &&Holding| links.named(&holding.link).is_some_and(|link| link.up);
         let mut holdings: Vec<_> = saved.holdings.values().filter(is_up).cloned().collect();
         Holding::abridge(&mut holdings);
-        let conflicts = saved.elections.values().flat_map(|memory| &memory.conflicts);
+        let conflicts = saved.elections.values().flat_map(|election| &election.conflicts);
         let conflicts = conflicts.map(|(address, mac)| Conflict { address: *address, mac: mac.to_string() }).collect();
-        let (peers, problem) = (self.watchman.peers(), self.problem.clone());
+        let peers = self.node_health.peers();
+        let problem = self.problem.clone();
         if peers.silent != self.observed.borrow().peers.silent {
             tracing::info!(silent = ?peers.silent, "the nodes that do not answer have changed");
         }
@@ -189,20 +232,28 @@ fn elections(segments: &BTreeMap<String, Segment>) -> impl Iterator<Item = (&Str
     segments.iter().filter_map(|(name, segment)| Some((name, segment.election.as_ref()?)))
 }
 
-fn poll_arrival(segments: &BTreeMap<String, Segment>, watchman: &Watchman, context: &mut Context<'_>) -> Poll<()> {
-    let arrivals = segments.values().filter(|segment| segment.poll_arrival(context).is_ready()).count();
-    if watchman.poll_arrival(context).is_ready() || arrivals > 0 { Poll::Ready(()) } else { Poll::Pending }
+fn poll_arrival(segments: &BTreeMap<String, Segment>, node_health: &NodeHealth, context: &mut Context<'_>) -> Poll<()> {
+    // Each must be polled, to register its waker.
+    let mut ready = node_health.poll_arrival(context).is_ready();
+    for segment in segments.values() {
+        ready |= segment.poll_arrival(context).is_ready();
+    }
+    if ready { Poll::Ready(()) } else { Poll::Pending }
 }
 
 /// The record of an address that has just come to this node.
-fn arrival(duties: &Duties, link: &str, held: &election::Holding) -> Holding {
+fn new_holding(duties: &Duties, link: &str, held: &election::Holding) -> Holding {
     let own = duties.links.iter().find(|own| own.name == link).and_then(|own| own.mac.parse().ok());
-    let reason = match (held.cause, held.predecessor.zip(own)) {
-        (Cause::Unheld, _) => MoveReason::Unheld,
-        (Cause::HolderLost, _) => MoveReason::HolderLost,
-        (Cause::HolderStalled, _) => MoveReason::HolderStalled,
-        (Cause::HandedOver, Some((from, to))) => duties.handover_reason(link, held.address, from, to),
-        (Cause::HandedOver, None) => MoveReason::HandedOver,
+    let reason = match held.cause {
+        Cause::Unheld => MoveReason::Unheld,
+        Cause::HolderLost => MoveReason::HolderLost,
+        Cause::HolderStalled => MoveReason::HolderStalled,
+        Cause::HandedOver => match (held.predecessor_fitness, held.predecessor.zip(own)) {
+            (Some(Fitness::OutOfTouch), _) => MoveReason::HolderOutOfTouch,
+            (Some(Fitness::CannotForward), _) => MoveReason::HolderCannotForward,
+            (_, Some((from, to))) => duties.handover_reason(link, held.address, from, to),
+            (_, None) => MoveReason::HandedOver,
+        },
     };
     let holding = Holding {
         address: held.address,
