@@ -25,7 +25,7 @@ rules:
   - apiGroups: [""]
     resources: [services/status]
     verbs: [patch]
-  - apiGroups: [""]
+  - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
 ---

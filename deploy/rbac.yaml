@@ -13,7 +13,7 @@ rules:
   # Pods are read for their hostPorts.
   - {apiGroups: [""], resources: [services, nodes, namespaces, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [addresspools, bgppeers, nodereports], verbs: [list, watch]}
   - {apiGroups: [moorlb.io], resources: [addresspools/status, bgppeers/status], verbs: [patch]}

@@ -3,10 +3,8 @@
 //! Internal to MoorLB: this crate has no stable interface. The schemas that it generates do, and can only grow.
 
 pub mod bgp;
-pub mod compat;
 pub mod host;
 pub mod l2;
-pub mod metallb;
 pub mod names;
 pub mod pool;
 pub mod reason;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{Parser, Subcommand};
 
-use crate::{agent, cluster, commands, controller, edge, logging, metrics};
+use crate::{agent, commands, connection, controller, edge, logging, metrics};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,7 +20,7 @@ pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
     #[command(flatten, next_help_heading = "Cluster")]
-    pub(crate) cluster: cluster::Options,
+    pub(crate) cluster: connection::Options,
     #[command(flatten, next_help_heading = "Logs")]
     pub(crate) log: logging::Options,
 }

@@ -4,13 +4,12 @@ use std::fmt;
 use std::io::{self, IsTerminal, Write};
 
 use clap::{Args, ValueEnum};
+use moorlb_net::escape;
 use tracing::Level;
 use tracing_subscriber::field::RecordFields;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format::{DefaultFields, FormatFields, Writer};
 use tracing_subscriber::prelude::*;
-
-use crate::escape;
 
 #[derive(Args)]
 #[group(skip)]

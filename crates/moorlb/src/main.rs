@@ -4,21 +4,21 @@
 
 mod agent;
 mod cli;
-mod cluster;
 mod commands;
+mod connection;
 mod controller;
+mod daemon;
 mod edge;
-mod escape;
 mod logging;
 mod metrics;
 #[cfg(test)]
 mod reference;
-mod retirement;
 mod shutdown;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::CommandFactory;
 
 use cli::{Cli, Command};
 use metrics::Metrics;
@@ -36,20 +36,20 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
     let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
     match command {
         Command::Controller { controller, metrics } => {
-            done(retirement::serve(&cluster, None, async |cluster, shutdown| {
+            done(daemon::serve(&cluster, None, async |cluster, shutdown| {
                 let metrics = Metrics::start(&metrics);
                 metrics.access.follow_nodes(&cluster);
                 controller::run(cluster, controller, metrics, shutdown).await
             }))
         }
         Command::Agent { agent, metrics } => {
-            done(retirement::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
+            done(daemon::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
                 let metrics = Metrics::start(&metrics);
                 agent::Agent::start(cluster, agent, &metrics).await?.run(shutdown).await
             }))
         }
         Command::Run { controller, agent, metrics } => {
-            done(retirement::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
+            done(daemon::serve(&cluster, Some((&agent).into()), async |cluster, shutdown| {
                 let metrics = Metrics::start(&metrics);
                 let agent = agent::Agent::start(cluster.clone(), agent, &metrics).await?;
                 let controller = tokio::spawn(controller::run(cluster, controller, metrics, shutdown.clone()));
@@ -72,7 +72,7 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
             done(block_on(async { commands::uninstall::run(&cluster.connect().await?, &options).await }))
         }
         Command::Cleanup(options) => done(commands::cleanup::run(&options)),
-        Command::Completions { shell } => done(commands::completions(shell)),
+        Command::Completions { shell } => done(commands::completions(shell, Cli::command())),
     }
 }
 

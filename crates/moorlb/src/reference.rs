@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use clap::{Arg, Command, CommandFactory};
-use moorlb_api::compat;
 use moorlb_api::names::annotation;
+use moorlb_compat as compat;
 use prometheus_client::metrics::MetricType;
 use serde_json::Value;
 
@@ -83,7 +83,8 @@ fn annotations() -> String {
     let row = |name: &str| {
         let lists = [compat::POOL, compat::ADDRESSES, compat::SHARING_KEY, compat::NODE_SELECTOR];
         let aliases = lists.into_iter().filter(|list| list[0] == name).flat_map(|list| &list[1..]);
-        let source = if name == compat::SOURCE_RANGES_POLICY { include_str!("../../api/src/compat.rs") } else { names };
+        let source =
+            if name == compat::SOURCE_RANGES_POLICY { include_str!("../../compat/src/annotations.rs") } else { names };
         [codes([name]), doc_comment(source, |line| line.ends_with(&format!("{name:?};"))), codes(aliases)]
     };
     let all = annotation::ALL.into_iter().chain([annotation::SOURCE_RANGES, compat::SOURCE_RANGES_POLICY]);

@@ -5,6 +5,7 @@
 pub mod affinity;
 pub mod bgp;
 mod delivery;
+pub mod escape;
 mod floating;
 pub mod health;
 mod link;

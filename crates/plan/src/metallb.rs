@@ -1,18 +1,20 @@
 //! MetalLB's pools and peers in the snapshot, beside MoorLB's own.
 
-use moorlb_api::metallb::{PASSWORD_KEY, Password, Translation};
+use std::collections::BTreeMap;
+
+use moorlb_compat::metallb::{PASSWORD_KEY, Password, Translation};
 
 use crate::bgp::{Keeper, Peer, SecretKey};
 use crate::model::{Assignment, Pool, Snapshot};
 
 /// A translation, without its passwords.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Borrowed {
-    pools: Vec<Pool>,
-    peers: Vec<Peer>,
+pub struct Translated {
+    pub pools: BTreeMap<String, Pool>,
+    pub peers: BTreeMap<String, Peer>,
 }
 
-impl Borrowed {
+impl Translated {
     /// `namespace` is MetalLB's.
     pub fn new(translation: Translation, namespace: &str) -> Self {
         let pools =
@@ -28,20 +30,31 @@ impl Borrowed {
             });
             Peer { from_metallb: true, metallb_password: password, ..peer }
         });
-        Self { pools: pools.collect(), peers: peers.collect() }
+        let pools = pools.map(|pool| (pool.name.clone(), pool)).collect();
+        let peers = peers.map(|peer| (peer.name.clone(), peer)).collect();
+        Self { pools, peers }
     }
 
-    /// Replaces what the snapshot has borrowed. Of two objects with one name, MoorLB's own wins.
-    pub fn lend_to(&self, snapshot: &mut Snapshot) {
-        snapshot.pools.retain(|_, pool| pool.metallb.is_none());
-        snapshot.peers.retain(|_, peer| !peer.from_metallb);
-        for pool in &self.pools {
-            snapshot.pools.entry(pool.name.clone()).or_insert_with(|| pool.clone());
-        }
-        for peer in &self.peers {
-            snapshot.peers.entry(peer.name.clone()).or_insert_with(|| peer.clone());
-        }
+    /// Replaces what the snapshot has from MetalLB, and returns whether that changed it. Of two objects with one name,
+    /// MoorLB's own wins.
+    pub fn merge_into(&self, snapshot: &mut Snapshot) -> bool {
+        let pools_differ = merge(&self.pools, &mut snapshot.pools, |pool| pool.metallb.is_some());
+        let peers_differ = merge(&self.peers, &mut snapshot.peers, |peer| peer.from_metallb);
+        pools_differ || peers_differ
     }
+}
+
+fn merge<T: Clone + PartialEq>(
+    translated: &BTreeMap<String, T>,
+    table: &mut BTreeMap<String, T>,
+    is_translated: fn(&T) -> bool,
+) -> bool {
+    let old: BTreeMap<_, _> = table.extract_if(.., |_, value| is_translated(value)).collect();
+    let mut new = translated.clone();
+    new.retain(|name, _| !table.contains_key(name));
+    let differs = new != old;
+    table.extend(new);
+    differs
 }
 
 /// What the Service's message should add about its pool, if that is MetalLB's.

@@ -8,8 +8,8 @@ use moorlb_api::bgp::PeeringReport;
 use moorlb_api::l2::{Holding, L2Report, MoveReason};
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::steer::ServiceTraffic;
+use moorlb_cluster as cluster;
 
-use crate::cluster;
 use crate::metrics::{Access, Metrics, Part, Samples, catalog};
 
 /// Reading the kernel's counters takes a system call for each Service, so thousands are read less often.

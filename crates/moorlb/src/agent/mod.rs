@@ -12,9 +12,6 @@ mod reporter;
 pub(crate) mod state_dir;
 mod steer;
 
-pub(crate) use reporter::LEASE_DURATION;
-
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,14 +22,13 @@ use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
+use moorlb_cluster::{Cluster, Watches};
 use moorlb_net::Delivery;
-use moorlb_plan::{Key, essence, model, text};
+use moorlb_plan::{essence, model, text};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use crate::cluster::watch::Watches;
-use crate::cluster::{Change, Cluster};
 use crate::metrics::Metrics;
-use crate::shutdown::Shutdown;
 use bgp::Bgp;
 use cache::Cache;
 use forwarder::Forwarder;
@@ -99,14 +95,14 @@ impl Agent {
         }
         let (informed, own) = (cached.is_some(), options.node_name.clone());
         let watches = Watches::new(&cluster, cached.unwrap_or_default())
-            .with_part_of::<Service>(|_, service| essence::of_service(service))
+            .with_projection::<Service>(|_, service| Some(essence::of_service(service)))
             .with::<EndpointSlice>()
             .with::<Node>()
             .with::<AddressPool>()
             .with::<BgpPeer>()
-            .with_part_of::<NodeReport>(move |node, report| match *node == own {
-                true => report,
-                false => essence::of_another_nodes_report(report),
+            .with_projection::<NodeReport>(move |node, report| match *node == own {
+                true => Some(report),
+                false => Some(essence::of_another_nodes_report(report)),
             })
             .with_metallb();
         let reporter = Reporter::start(&cluster);
@@ -135,18 +131,19 @@ impl Agent {
     }
 
     /// Leaves the kernel as it is when it returns, so that a restart drops nothing.
-    pub(crate) async fn run(mut self, mut shutdown: Shutdown) -> Result<()> {
+    pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<()> {
         let mut tick = interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut delivery, mut pace) = (self.plan(), Pace::new(Instant::now()));
         let (mut untrimmed, mut trimmed) = (false, Instant::now());
         loop {
             self.figures.part.beat();
-            let (was_synced, mut change) = (self.watches.is_synced(), Change::Nothing);
+            let was_synced = self.watches.is_synced();
             let urgent = tokio::select! {
-                watched = self.watches.changed() => {
+                watched = self.watches.plan_outdated() => {
                     self.cache.mark_stale();
-                    change = watched?;
+                    watched?;
+                    pace.promptly();
                     !was_synced
                 }
                 _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
@@ -154,7 +151,7 @@ impl Agent {
                 () = self.bgp.changed() => false,
                 () = self.steerer.changed() => true,
                 () = sleep_until(pace.due().unwrap_or_else(Instant::now)), if pace.due().is_some() => true,
-                () = shutdown.requested() => break,
+                () = shutdown.cancelled() => break,
             };
             if self.watches.is_synced() && !was_synced {
                 self.first_sync()?;
@@ -163,7 +160,6 @@ impl Agent {
                 continue;
             }
             let (started, before) = (Instant::now(), Arc::clone(&delivery));
-            self.absorb(&change, &mut delivery, &mut pace);
             if urgent || (pace.is_outdated() && pace.due().is_some_and(|due| due <= started)) {
                 delivery = self.plan();
                 pace.planned(started, Instant::now());
@@ -222,40 +218,6 @@ impl Agent {
         delivery.pod_networks.extend(&self.options.pod_networks);
         delivery.aggregates = self.bgp.aggregates();
         Arc::new(delivery)
-    }
-
-    /// Amends the delivery where that will do, and says how soon a whole plan must follow.
-    fn absorb(&mut self, change: &Change, delivery: &mut Arc<Delivery>, pace: &mut Pace) {
-        match change {
-            Change::Nothing => {}
-            Change::Remarks => pace.at_leisure(Instant::now()),
-            Change::Endpoints(changed) if !pace.is_outdated() => {
-                let Some(amended) = self.amend(delivery, changed) else { return pace.promptly() };
-                *delivery = amended;
-                match self.can_move_addresses(changed) {
-                    true => pace.at_once(Instant::now()),
-                    false => pace.at_leisure(Instant::now()),
-                }
-            }
-            Change::Endpoints(_) | Change::Anything => pace.promptly(),
-        }
-    }
-
-    /// A short cut to the same forwarding as [`Self::plan`]'s. What layer 2 does waits for the next whole plan.
-    fn amend(&mut self, last: &Delivery, changed: &BTreeSet<Key>) -> Option<Arc<Delivery>> {
-        let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
-        let node = snapshot.nodes.get(name)?;
-        let viewpoint = self.l2.viewpoint(node, self.host.listeners());
-        let routes = self.steerer.amend(snapshot, changed, viewpoint)?;
-        self.bgp.plan(snapshot, name);
-        let mut delivery = Delivery { aggregates: self.bgp.aggregates(), ..last.clone() };
-        delivery.routes.extend(routes);
-        Some(Arc::new(delivery))
-    }
-
-    /// Under policy Local an address follows its endpoints.
-    fn can_move_addresses(&self, changed: &BTreeSet<Key>) -> bool {
-        changed.iter().filter_map(|key| self.watches.snapshot().services.get(key)).any(|service| service.local_policy)
     }
 
     fn report(&mut self, delivery: &Delivery) {

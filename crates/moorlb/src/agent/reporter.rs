@@ -2,22 +2,15 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference};
-use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
-use moorlb_api::NodeReport;
-use moorlb_api::names::{AGENT_LEASE_PREFIX, MANAGER};
-use moorlb_api::report::{NodeReportSpec, NodeReportStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use moorlb_api::report::NodeReportStatus;
+use moorlb_cluster::lease::{AGENT_LEASE_RENEWAL as RENEW, renew_agent_lease};
+use moorlb_cluster::report::write_report;
+use moorlb_cluster::{ApiError, Cluster};
 use moorlb_plan::model::Node;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::cluster::{ApiError, Cluster, write};
-
-/// How long a silent agent's node stays listed. A restart takes less, so it changes no Service.
-pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(25);
-const RENEW: Duration = Duration::from_secs(8);
 const RETRY: Duration = Duration::from_secs(1);
 /// How long the first Lease waits for the probes. Without their verdicts, a node that joins would have every Service
 /// that it serves say "still being probed", and take that back a moment later.
@@ -76,12 +69,12 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
             // A watch that lags can show an old report that happens to be the wanted one, so a change always counts.
             let changed = written.as_ref().is_some_and(|last| last.status != offer.status);
             if changed || (written.as_ref() != Some(&offer) && offer.stored.as_ref() != Some(&offer.status)) {
-                write_report(&cluster, &offer).await?;
+                write_report(&cluster, &offer.owner.name, &offer.owner.uid, offer.status.clone()).await?;
                 let holdings = offer.status.l2.as_ref().map_or(0, |l2| l2.holdings.len());
                 rest = (REST_PER_HOLDING * holdings as u32).min(LONGEST_REST);
             }
             if renewed.map_or(!(offer.is_probing && may_wait), |renewed| renewed.elapsed() >= RENEW) {
-                renew_lease(&cluster, &offer.owner).await?;
+                renew_agent_lease(&cluster, &offer.owner.name, &offer.owner.uid).await?;
                 renewed = Some(Instant::now());
             }
             Ok::<_, ApiError>(())
@@ -99,27 +92,4 @@ async fn report(cluster: Cluster, mut offers: watch::Receiver<Option<Offer>>) {
             }
         }
     }
-}
-
-fn metadata(name: &str, owner: &OwnerReference) -> ObjectMeta {
-    ObjectMeta { name: Some(name.to_owned()), owner_references: Some(vec![owner.clone()]), ..ObjectMeta::default() }
-}
-
-async fn write_report(cluster: &Cluster, Offer { owner, status, .. }: &Offer) -> Result<(), ApiError> {
-    let report =
-        NodeReport { metadata: metadata(&owner.name, owner), spec: NodeReportSpec {}, status: Some(status.clone()) };
-    let options = PatchParams::apply(MANAGER).force();
-    write(cluster.all::<NodeReport>().patch(&owner.name, &options, &Patch::Apply(report))).await
-}
-
-async fn renew_lease(cluster: &Cluster, owner: &OwnerReference) -> Result<(), ApiError> {
-    let name = format!("{AGENT_LEASE_PREFIX}{}", owner.name);
-    let spec = LeaseSpec {
-        holder_identity: Some(owner.name.clone()),
-        lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
-        renew_time: Some(MicroTime(Timestamp::now())),
-        ..LeaseSpec::default()
-    };
-    let lease = Lease { metadata: metadata(&name, owner), spec: Some(spec) };
-    write(cluster.own::<Lease>().patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(lease))).await
 }

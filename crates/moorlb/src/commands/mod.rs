@@ -12,10 +12,9 @@ pub(crate) mod status;
 pub(crate) mod uninstall;
 
 use anyhow::Result;
-use clap::CommandFactory;
 
-pub(crate) fn completions(shell: clap_complete::Shell) -> Result<()> {
+pub(crate) fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut crate::cli::Cli::command(), "moorlb", &mut script);
+    clap_complete::generate(shell, &mut command, "moorlb", &mut script);
     output::print(&String::from_utf8_lossy(&script))
 }

@@ -8,9 +8,8 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use comfy_table::{Table, presets};
+use moorlb_net::escape;
 use serde::Serialize;
-
-use crate::escape;
 
 const WIDTH: usize = 100;
 const STYLES: [Style; 3] = [Style::new().bold(), AnsiColor::Green.on_default(), AnsiColor::Red.on_default()];

@@ -11,6 +11,8 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::BgpPeer;
 use moorlb_api::NodeReport;
+use moorlb_cluster::Cluster;
+use moorlb_cluster::snapshot::list;
 use moorlb_net::Port;
 use moorlb_plan::endpoints::Endpoints;
 use moorlb_plan::l2::Lan;
@@ -20,7 +22,6 @@ use serde::Serialize;
 
 use super::holders::{self, Holder};
 use super::output::{self, Output};
-use crate::cluster::{Cluster, watch};
 
 #[derive(Args)]
 #[group(skip)]
@@ -60,17 +61,17 @@ struct Row {
 
 pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     let mut snapshot = Snapshot::default();
-    watch::list::<core::Service>(cluster, &mut snapshot).await?;
-    watch::list::<EndpointSlice>(cluster, &mut snapshot).await?;
+    list::<core::Service>(cluster, &mut snapshot).await?;
+    list::<EndpointSlice>(cluster, &mut snapshot).await?;
     // Without the CRD there are none, and someone who may read only Services still gets those.
-    match watch::list::<BgpPeer>(cluster, &mut snapshot).await {
+    match list::<BgpPeer>(cluster, &mut snapshot).await {
         Err(error) if !error.is_permanent() => return Err(error.into()),
         _ => {}
     }
     if snapshot.services.values().any(|service| service.assignment().is_some_and(|assignment| assignment.l2)) {
         // Whoever may read only Services still gets the rest of the table.
-        let reports = watch::list::<NodeReport>(cluster, &mut snapshot).await;
-        if let Err(error) = reports.and(watch::list::<Lease>(cluster, &mut snapshot).await) {
+        let reports = list::<NodeReport>(cluster, &mut snapshot).await;
+        if let Err(error) = reports.and(list::<Lease>(cluster, &mut snapshot).await) {
             output::complain(format_args!("warning: the holders are not shown: {error}"));
         }
     }

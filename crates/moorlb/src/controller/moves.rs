@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use moorlb_api::l2::MoveReason;
+use moorlb_cluster::events::{self, Events};
 use moorlb_plan::l2::Lan;
 use moorlb_plan::{Snapshot, text};
-
-use crate::cluster::events::{self, Events};
 
 pub(super) struct Moves {
     events: Events,

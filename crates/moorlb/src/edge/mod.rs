@@ -15,21 +15,20 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use moorlb_cluster::{Cluster, Watches};
 use moorlb_edge::Proxy;
 use moorlb_edge::values::{self, Loaded, Values};
 use moorlb_net::Binding;
+use moorlb_net::Throttle;
 use moorlb_plan::edge::Plan;
 use moorlb_plan::{Snapshot, text};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
-use crate::cluster;
-use crate::cluster::watch::Watches;
 use crate::commands::output;
 use crate::metrics::{Access, scrape};
-use crate::shutdown::Shutdown;
-use moorlb_net::Throttle;
+use crate::{connection, shutdown};
 use publisher::Publisher;
 use table::{Row, Table};
 
@@ -49,16 +48,17 @@ struct Edge {
     announced: Option<u64>,
 }
 
-pub(crate) async fn run(cluster: &cluster::Options, options: Options) -> Result<()> {
+pub(crate) async fn run(cluster: &connection::Options, options: Options) -> Result<()> {
     if let Some(path) = options.config.as_deref().filter(|_| options.check) {
         return check(path);
     }
     // SIGQUIT is the stop signal of nginx's image, from which k3d's proxy derives.
-    let (mut shutdown, mut quit) = (Shutdown::on_signal()?, signal(SignalKind::quit())?);
+    let mut quit = signal(SignalKind::quit())?;
+    let shutdown = shutdown::on_signal()?;
     let mut edge = Edge::start(cluster, options).await?;
     tokio::select! {
         failure = edge.serve() => failure?,
-        () = shutdown.requested() => {}
+        () = shutdown.cancelled() => {}
         _ = quit.recv() => {}
     }
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -80,7 +80,7 @@ fn check(path: &Path) -> Result<()> {
 }
 
 impl Edge {
-    async fn start(cluster: &cluster::Options, options: Options) -> Result<Self> {
+    async fn start(cluster: &connection::Options, options: Options) -> Result<Self> {
         moorlb_edge::raise_descriptor_limit();
         let file = options.config.as_deref().map(values::follow).transpose()?;
         // A KUBECONFIG that happens to be set must not open ports beside a file's.
@@ -112,30 +112,32 @@ impl Edge {
         let mut tick = interval(Duration::from_secs(1));
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The file's ports do not wait for the API server, which may be behind one of them.
-        let (mut stale, mut rested) = (self.file.is_some(), Instant::now());
+        let mut stale = self.file.is_some();
+        let mut not_before = Instant::now();
         loop {
             tokio::select! {
-                change = if_any(self.file.as_mut().map(watch::Receiver::changed)) => {
-                    change.map_err(|_| anyhow!("the thread that follows --config has ended"))?;
-                    stale = true;
-                }
-                change = if_any(self.watches.as_mut().map(Watches::changed)) => {
-                    change?;
-                    stale = true;
-                }
-                is_due = if_any(self.publisher.as_mut().map(Publisher::progress)) => {
-                    stale |= is_due && self.watches.as_ref().is_some_and(Watches::is_synced);
-                }
-                _ = tick.tick() => {
-                    ensure!(self.proxy.is_running(), "a traffic thread has ended");
-                    stale |= self.has_failures || self.publisher.as_ref().is_some_and(Publisher::is_waiting);
-                }
-                () = sleep_until(rested), if stale => {
-                    let started = Instant::now();
-                    self.reconcile();
-                    (stale, rested) = (false, Instant::now() + Throttle::AFTER_PLANNING.after(started.elapsed()));
-                }
-            }
+                            change = if_any(self.file.as_mut().map(watch::Receiver::changed)) => {
+                                change.map_err(|_| anyhow!("the thread that follows --config has ended"))?;
+                                stale = true;
+                            }
+                            change = if_any(self.watches.as_mut().map(Watches::plan_outdated)) => {
+                                change?;
+                                stale = true;
+                            }
+                            is_due = if_any(self.publisher.as_mut().map(Publisher::progress)) => {
+                                stale |= is_due && self.watches.as_ref().is_some_and(Watches::is_synced);
+                            }
+                            _ = tick.tick() => {
+                                ensure!(self.proxy.is_running(), "a traffic thread has ended");
+                                stale |= self.has_failures || self.publisher.as_ref().is_some_and(Publisher::is_waiting);
+                            }
+                            () = sleep_until(not_before), if stale => {
+                                let started = Instant::now();
+                                self.reconcile();
+                                stale = false;
+            not_before = Instant::now() + Throttle::AFTER_PLANNING.after(started.elapsed());
+                            }
+                        }
         }
     }
 
@@ -171,7 +173,8 @@ impl Edge {
             output::print(&text).ok();
         }
         let generation = Some(file.map_or(0, |file| file.generation));
-        if std::mem::replace(&mut self.announced, generation) != generation {
+        if self.announced != generation {
+            self.announced = generation;
             self.announce(&bindings);
         }
     }
@@ -209,6 +212,6 @@ async fn if_any<T>(source: Option<impl Future<Output = T>>) -> T {
 }
 
 /// Watches only kinds that every cluster has.
-fn watch_cluster(cluster: &cluster::Cluster) -> Watches {
+fn watch_cluster(cluster: &Cluster) -> Watches {
     Watches::new(cluster, Snapshot::default()).with::<Service>().with::<EndpointSlice>().with::<Node>()
 }

@@ -4,6 +4,10 @@ use std::collections::HashMap;
 use std::net::{IpAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
+use backon::Retryable;
+use moorlb_cluster::events::Events;
+use moorlb_cluster::status::{Role, StatusWriter};
+use moorlb_cluster::{Cluster, retry};
 use moorlb_net::{Binding, Family};
 use moorlb_plan::assign::Decision;
 use moorlb_plan::edge::Plan;
@@ -11,38 +15,30 @@ use moorlb_plan::model::Service;
 use moorlb_plan::{Key, Snapshot};
 use tokio::task::JoinHandle;
 
-use crate::cluster::events::Events;
-use crate::cluster::{self, Cluster};
-use crate::controller::{Role, ServiceWriter};
-
-/// How long another edge's wording of the same addresses is left standing.
-const TRUCE: Duration = Duration::from_secs(30);
+/// How long another edge's wording of the same addresses is left in place.
+const HOLD_DOWN: Duration = Duration::from_secs(30);
 
 pub(super) struct Publisher {
-    writer: ServiceWriter,
+    writer: StatusWriter,
     /// A wildcard stands for this host's address towards the nodes.
     addresses: Vec<IpAddr>,
     version_check: JoinHandle<bool>,
     stores_ip_mode: Option<bool>,
     /// What each Service's status last agreed with, and when.
     agreed: HashMap<Key, (Decision, Instant)>,
-    in_truce: bool,
+    is_holding_down: bool,
 }
 
 impl Publisher {
     pub(super) fn new(cluster: &Cluster, addresses: Vec<IpAddr>) -> Self {
-        let (client, cluster) = (cluster.client.clone(), cluster.clone());
+        let client = cluster.client.clone();
+        let cluster = cluster.clone();
         let version_check = tokio::spawn(async move {
-            loop {
-                match cluster.stores_ip_mode().await {
-                    Ok(stores) => return stores,
-                    Err(error) if error.is(403) => return true,
-                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-                }
-            }
+            let check = || cluster.stores_ip_mode();
+            check.retry(retry::BACKOFF).when(|error| !error.is(403)).await.unwrap_or(true)
         });
-        let writer = ServiceWriter::new(client.clone(), Events::start(client), Role::Edge);
-        Self { writer, addresses, version_check, stores_ip_mode: None, agreed: HashMap::new(), in_truce: false }
+        let writer = StatusWriter::new(client.clone(), Events::start(client), Role::Edge);
+        Self { writer, addresses, version_check, stores_ip_mode: None, agreed: HashMap::new(), is_holding_down: false }
     }
 
     /// Sends what is queued, and returns whether a new plan is called for. Safe to cancel.
@@ -57,7 +53,7 @@ impl Publisher {
 
     /// Whether time alone will call for a write.
     pub(super) fn is_waiting(&self) -> bool {
-        self.in_truce || self.writer.is_waiting()
+        self.is_holding_down || self.writer.is_waiting()
     }
 
     pub(super) fn publish(&mut self, snapshot: &Snapshot, plan: &Plan<'_>, bindings: &[Binding]) {
@@ -68,13 +64,13 @@ impl Publisher {
         };
         let mut decisions = plan.decisions(bindings, &self.addresses.iter().filter_map(own).collect::<Vec<_>>());
         self.agreed.retain(|key, _| decisions.contains_key(key));
-        self.in_truce = false;
+        self.is_holding_down = false;
         decisions.retain(|key, decision| {
             decision.ingress.ip_mode.take_if(|_| !stores_ip_mode);
             !snapshot.services.get(key).is_some_and(|service| self.yields(service, decision))
         });
         self.writer.unconfirmed(snapshot);
-        self.writer.want(snapshot, decisions, cluster::now());
+        self.writer.want_services(snapshot, decisions, moorlb_cluster::now());
     }
 
     /// Edges have no leader. Two that agree on the addresses but not on the message would rewrite it without end.
@@ -87,8 +83,8 @@ impl Publisher {
             return false;
         }
         let yields =
-            self.agreed.get(&service.key).is_some_and(|(agreed, at)| agreed == decision && at.elapsed() < TRUCE);
-        self.in_truce |= yields;
+            self.agreed.get(&service.key).is_some_and(|(agreed, at)| agreed == decision && at.elapsed() < HOLD_DOWN);
+        self.is_holding_down |= yields;
         yields
     }
 }

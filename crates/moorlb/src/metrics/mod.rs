@@ -19,11 +19,10 @@ use axum::routing::MethodRouter;
 use clap::Args;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
+use moorlb_cluster::{Cluster, Watches};
 use moorlb_plan::Snapshot;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-use crate::cluster::Cluster;
-use crate::cluster::watch::Watches;
 use access::Readers;
 use catalog::Metric;
 

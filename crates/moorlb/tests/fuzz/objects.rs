@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1 as core;
-use moorlb_api::metallb::{self, Kind, Object};
 use moorlb_api::{AddressPool, BgpPeer};
+use moorlb_compat::metallb::{self, Kind, Object};
 use moorlb_net::Links;
 use moorlb_plan::assign::{self, Inputs};
 use moorlb_plan::delivery::Viewpoint;
-use moorlb_plan::metallb::Borrowed;
+use moorlb_plan::metallb::Translated;
 use moorlb_plan::model::{Node, Service, Slice};
 use moorlb_plan::{Key, Settings, Snapshot, bgp, edge, l2, steer};
 use serde::de::DeserializeOwned;
@@ -92,7 +92,7 @@ fn snapshot(objects: &Value) -> Snapshot {
             spec: object["spec"].take(),
         })
     });
-    Borrowed::new(metallb::translate(&theirs.collect::<Vec<_>>()), "metallb").lend_to(&mut snapshot);
+    Translated::new(metallb::translate(&theirs.collect::<Vec<_>>()), "metallb").merge_into(&mut snapshot);
     snapshot
 }
 

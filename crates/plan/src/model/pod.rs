@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use k8s_openapi::api::core::v1 as core;
-use moorlb_api::compat::{self, servicelb};
+use moorlb_compat::{self as compat, servicelb};
 use moorlb_net::Listener;
 use serde::{Deserialize, Serialize};
 

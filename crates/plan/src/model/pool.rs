@@ -1,8 +1,8 @@
 //! AddressPools, as their authors wrote them.
 
 use moorlb_api::AddressPool;
-use moorlb_api::metallb::Note;
 use moorlb_api::pool::{AddressPoolSpec, AddressPoolStatus};
+use moorlb_compat::Note;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

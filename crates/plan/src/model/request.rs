@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ServiceSpec;
 use moorlb_api::names::annotation;
-use moorlb_api::{Labels, Reason, Selector, compat, metallb};
+use moorlb_api::{Labels, Reason, Selector};
+use moorlb_compat::{self as compat, metallb};
 use moorlb_net::Family;
 use serde::{Deserialize, Serialize};
 

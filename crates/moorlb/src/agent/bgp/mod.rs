@@ -18,6 +18,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use moorlb_announce::bgp::Stop;
 use moorlb_api::bgp::{BgpReport, PeeringReport};
+use moorlb_cluster::Cluster;
 use moorlb_kernel::links;
 use moorlb_net::Links;
 use moorlb_plan::Snapshot;
@@ -27,7 +28,6 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::forwarder::Forwarder;
-use crate::cluster::Cluster;
 use password::PasswordWatch;
 use peering::{Orders, Peering};
 use status::Status;

@@ -4,15 +4,13 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::DynamicObject;
 use kube::{Api, Resource};
-use moorlb_api::metallb::Kind;
+use moorlb_cluster::{ApiError, metallb, watch_one};
+use moorlb_compat::metallb::Kind;
 use moorlb_kernel::peering::Password;
 use moorlb_plan::bgp::{Keeper, SecretKey};
 use moorlb_plan::text::quote;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-
-use crate::cluster::follow::{Event, follow_one};
-use crate::cluster::metallb;
 
 /// The watch ends with its last clone.
 #[derive(Clone)]
@@ -79,27 +77,17 @@ async fn follow_object<K: Resource + Clone + DeserializeOwned + Send + 'static>(
     sender: &watch::Sender<Found>,
 ) {
     let name = format!("{kind} {}/{}", objects.namespace().unwrap_or_default(), place.secret);
-    let mut events = follow_one(&objects, &place.secret);
-    let mut listed = false;
-    while let Some(event) = events.next().await {
-        let missing = || Err(format!("{name} does not exist; create it with the key {}", quote(&place.key)));
-        let outcome = match event {
-            Ok(Event::Init) => {
-                listed = false;
-                continue;
-            }
-            Ok(Event::InitApply(secret) | Event::Apply(secret)) => {
-                listed = true;
-                // The cause is not shown: it could quote the password.
-                let secret = secret.map_err(|_| "cannot be read; create it afresh".to_owned());
-                secret.and_then(|secret| read(&secret, &place.key)).map_err(|why| format!("{name} {why}"))
-            }
-            Ok(Event::InitDone) if !listed => missing(),
-            Ok(Event::Delete(_)) => missing(),
+    let mut versions = watch_one(&objects, &place.secret);
+    while let Some(version) = versions.next().await {
+        let outcome = match version {
+            Ok(Some(secret)) => read(&secret, &place.key).map_err(|why| format!("{name} {why}")),
+            Ok(None) => Err(format!("{name} does not exist; create it with the key {}", quote(&place.key))),
+            // The cause is not shown: it could quote the password.
+            Err(ApiError::Unreadable(_)) => Err(format!("{name} cannot be read; create it afresh")),
             Err(_) if *sender.borrow() == Found::default() => {
                 Err(format!("{name} cannot be read; the API server is away, or no Role lets the agent watch it"))
             }
-            Ok(Event::InitDone) | Err(_) => continue,
+            Err(_) => continue,
         };
         let last = sender.borrow().password.clone();
         sender.send_replace(Found { password: outcome.clone().ok().or(last), problem: outcome.err() });

@@ -8,11 +8,10 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use moorlb_announce::l2::frame::Key;
 use moorlb_api::names::{KEY_FIELD, KEY_SECRET};
+use moorlb_cluster::{Cluster, watch_one};
 use tokio::sync::watch;
 
 use crate::agent::state_dir;
-use crate::cluster::Cluster;
-use crate::cluster::follow::{Event, follow_one};
 
 pub(crate) const FILE: &str = "heartbeat.key";
 const SHORTEST: usize = 16;
@@ -27,15 +26,9 @@ pub(super) fn follow(cluster: &Cluster, state_dir: &Path) -> watch::Receiver<Opt
 }
 
 async fn watch_secret(secrets: Api<Secret>, path: PathBuf, sender: watch::Sender<Option<Key>>) {
-    let mut events = follow_one(&secrets, KEY_SECRET);
-    let mut failing = false;
-    while let Some(event) = events.next().await {
-        let version = match event {
-            Ok(Event::InitApply(secret) | Event::Apply(secret)) => secret.map_err(|unreadable| unreadable.to_string()),
-            Ok(_) => continue,
-            Err(error) => Err(error.to_string()),
-        };
-        let was_failing = std::mem::replace(&mut failing, version.is_err());
+    let mut versions = watch_one(&secrets, KEY_SECRET);
+    while let Some(version) = versions.next().await {
+        let Some(version) = version.transpose() else { continue };
         match version.map(|secret| secret.data.unwrap_or_default().remove(KEY_FIELD).unwrap_or_default().0) {
             Ok(secret) if secret.len() >= SHORTEST => {
                 sender.send_replace(Some(Key::new(&secret)));
@@ -45,7 +38,7 @@ async fn watch_secret(secrets: Api<Secret>, path: PathBuf, sender: watch::Sender
             }
             Ok(_) => tracing::warn!("Secret {KEY_SECRET} needs {SHORTEST} bytes or more in data.{KEY_FIELD}"),
             Err(error) => {
-                if !was_failing && sender.borrow().is_none() {
+                if sender.borrow().is_none() {
                     tracing::warn!(%error, "cannot read Secret {KEY_SECRET}; trying again");
                 }
             }

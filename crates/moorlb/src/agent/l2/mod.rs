@@ -15,6 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use moorlb_api::l2::{Conflict, Holding, L2Report};
 use moorlb_api::report::Finding;
+use moorlb_cluster::Cluster;
 use moorlb_kernel::return_path;
 use moorlb_net::{Links, Listener, ReturnPath};
 use moorlb_plan::Snapshot;
@@ -23,7 +24,6 @@ use moorlb_plan::l2::{self, Duties};
 use moorlb_plan::model::Node;
 use tokio::sync::{oneshot, watch};
 
-use crate::cluster::Cluster;
 use watchman::Peers;
 use worker::Worker;
 

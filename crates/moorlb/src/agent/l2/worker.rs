@@ -15,6 +15,7 @@ use moorlb_announce::l2::frame::Key;
 use moorlb_api::l2::{Conflict, Holding, MoveReason};
 use moorlb_api::names::KEY_SECRET;
 use moorlb_kernel::links;
+use moorlb_net::Throttle;
 use moorlb_net::{Candidacies, Link, Links, Mac};
 use moorlb_plan::l2::Duties;
 use tokio::sync::watch;
@@ -24,7 +25,6 @@ use super::segment::Segment;
 use super::store::Saved;
 use super::watchman::{Peers, Watchman};
 use super::{Observed, set};
-use moorlb_net::Throttle;
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
@@ -210,7 +210,7 @@ fn arrival(duties: &Duties, link: &str, held: &election::Holding) -> Holding {
         standbys: Vec::new(),
         term: held.term.into(),
         // Whole seconds, as the API server stores it.
-        since: Timestamp::from_second(crate::cluster::now()).ok().map(meta::Time),
+        since: Timestamp::from_second(moorlb_cluster::now()).ok().map(meta::Time),
         reason: reason.to_string(),
         previous: held.predecessor.map(|mac| name_of(duties, mac)),
     };

@@ -8,13 +8,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
+use moorlb_cluster::Cluster;
+use moorlb_cluster::lease::Leader;
 use moorlb_plan::text;
 use serde::Serialize;
 
 use super::others::Others;
 use super::output::{self, Output, paragraph};
-use crate::cluster::Cluster;
-use crate::controller::Leader;
 
 #[derive(Args)]
 #[group(skip)]

@@ -1,11 +1,12 @@
 //! Other load balancers, and their leftovers.
 
-use moorlb_api::metallb;
+use moorlb_compat::metallb;
+use moorlb_compat::product::{METALLB_WEBHOOK, Product};
 use moorlb_plan::{Snapshot, text};
 
 use super::Finding;
 use super::Severity::{self, Warning};
-use crate::commands::others::{METALLB_WEBHOOK, MetalLb, Others, Product};
+use crate::commands::others::{MetalLb, Others};
 
 const MIGRATE: &str = "Run moorlb migrate --apply.";
 

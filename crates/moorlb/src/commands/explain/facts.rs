@@ -7,12 +7,11 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::api::ListParams;
 use moorlb_api::Labels;
+use moorlb_cluster::lease::Leader;
+use moorlb_cluster::{self as cluster, Cluster, read};
 use moorlb_plan::Snapshot;
 use moorlb_plan::assign::{self, Decision, Inputs};
 use moorlb_plan::model::Service;
-
-use crate::cluster::{self, Cluster, read};
-use crate::controller::{self, Leader};
 
 pub(super) struct Facts {
     pub(super) snapshot: Snapshot,
@@ -41,7 +40,7 @@ impl Facts {
             read::sift(cluster, &pods, &ListParams::default().labels(&selector_text(&selector)), Some).await?
         };
         let Leader { settings, runs: controller_runs, cluster } = Leader::read(cluster).await?;
-        let snapshot = controller::snapshot(&cluster).await?;
+        let snapshot = cluster::snapshot::whole(&cluster).await?;
         let service = Service::from(object);
         let service = snapshot.services.get(&service.key).cloned().unwrap_or(service);
 

@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use moorlb_cluster::Cluster;
 use moorlb_net::Port;
 use moorlb_plan::assign::NodeVerdict;
 use moorlb_plan::l2::Lan;
@@ -22,7 +23,6 @@ use serde::Serialize;
 
 use super::holders::{self, Barred, Holder};
 use super::output::Output;
-use crate::cluster::Cluster;
 use facts::Facts;
 
 #[derive(Args)]

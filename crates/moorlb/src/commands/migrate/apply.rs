@@ -11,28 +11,27 @@ use kube::api::{DeleteParams, Patch, PostParams};
 use kube::runtime::wait::{await_condition, conditions};
 use kube::{Api, Resource, ResourceExt};
 use moorlb_api::names::{MANAGER, annotation};
+use moorlb_cluster::{ApiError, Cluster, as_moorlb, write};
+use moorlb_compat::product::FINALIZERS;
 use moorlb_plan::{Key, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Migration;
-use crate::cluster::status::as_moorlb;
-use crate::cluster::{ApiError, Cluster, write};
 use crate::commands::manifests;
-use crate::commands::others::FINALIZERS;
 
 pub(super) async fn run(cluster: &Cluster, migration: &Migration) -> Result<()> {
-    if !(migration.pools.is_empty() && migration.peers.is_empty()) {
+    if !(migration.converted.pools.is_empty() && migration.converted.peers.is_empty()) {
         install_crds(cluster).await?;
     }
-    if !migration.secrets.is_empty() {
+    if !migration.converted.secrets.is_empty() {
         let namespace: Namespace = serde_json::from_value(manifests::namespace_object(&cluster.namespace))?;
         create(cluster.all(), &[namespace]).await?;
     }
-    create(cluster.own(), &migration.secrets).await?;
-    create(cluster.all(), &migration.peers).await?;
-    create(cluster.all(), &migration.pools).await?;
+    create(cluster.own(), &migration.converted.secrets).await?;
+    create(cluster.all(), &migration.converted.peers).await?;
+    create(cluster.all(), &migration.converted.pools).await?;
     for pinned in migration.services.iter().filter(|one| one.pinned) {
         let annotations = json!({annotation::ADDRESSES: text::join(&pinned.before)});
         edit(cluster, &pinned.service, json!({"annotations": annotations})).await?;

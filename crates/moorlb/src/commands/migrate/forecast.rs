@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use moorlb_api::names::{self, NODES_POOL, annotation};
 use moorlb_api::pool::AddressPoolSpec;
 use moorlb_api::{AddressPool, Reason};
+use moorlb_compat::{Conversion, product};
 use moorlb_plan::assign::{self, Decision, Inputs};
 use moorlb_plan::model::{Node, Service};
 use moorlb_plan::pools::Pools;
@@ -24,16 +25,16 @@ pub(super) fn complete(migration: &mut Migration, mut snapshot: Snapshot, settin
     }
     let concerns = |service: &&Service| service.is_served(settings.default_class) || is_of_a_rival_class(service);
     let before: BTreeMap<_, _> = snapshot.services.values().filter(concerns).map(|s| (s.key.clone(), had(s))).collect();
-    add_pools(&mut snapshot, &migration.pools, now);
+    add_pools(&mut snapshot, &migration.converted.pools, now);
     let more = [pool_of_strays(&snapshot, &before), pool_of_excluded_nodes(&snapshot, &before)];
     if let Some(strays) = &more[0] {
         let message = "It keeps addresses that are in no pool, and announces them by ARP/NDP. If they were announced \
                        by BGP, set its spec.announce and add a BGPPeer.";
-        migration.note(format!("AddressPool {}", strays.name_any()), message);
+        migration.converted.note(format!("AddressPool {}", strays.name_any()), message);
     }
-    migration.pools.extend(more.into_iter().flatten());
-    add_pools(&mut snapshot, &migration.pools, now);
-    note_faults(migration, &snapshot);
+    migration.converted.pools.extend(more.into_iter().flatten());
+    add_pools(&mut snapshot, &migration.converted.pools, now);
+    note_faults(&mut migration.converted, &snapshot);
 
     let plan = |snapshot: &Snapshot| {
         assign::plan(Inputs { snapshot, settings, now, unconfirmed: &BTreeMap::new(), trace: None }).services
@@ -48,7 +49,10 @@ pub(super) fn complete(migration: &mut Migration, mut snapshot: Snapshot, settin
         let counts = |address: &IpAddr| !on_nodes || owner(&snapshot, *address).is_some();
         let lost: Vec<_> = before.iter().copied().filter(|one| !after.contains(one) && counts(one)).collect();
         let remarks = remarks(&snapshot.services[&key]).into_iter().chain(decision.and_then(|d| trouble(d, &lost)));
-        remarks.collect::<BTreeSet<_>>().into_iter().for_each(|text| migration.note(format!("Service {key}"), text));
+        remarks
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .for_each(|text| migration.converted.note(format!("Service {key}"), text));
         let pool = decision.filter(|_| !after.is_empty()).map(|decision| decision.assignment.pool.clone());
         migration.services.push(Move { pinned: pinned.contains(&key), service: key, before, after, lost, pool });
     }
@@ -79,25 +83,25 @@ pub(super) fn add_pools(snapshot: &mut Snapshot, pools: &[AddressPool], created:
     }
 }
 
-pub(super) fn note_faults(migration: &mut Migration, snapshot: &Snapshot) {
+pub(super) fn note_faults(converted: &mut Conversion, snapshot: &Snapshot) {
     for pool in Pools::check(snapshot).all() {
         let object = format!("AddressPool {}", pool.name);
         if let Some(fault) = &pool.fault {
-            migration.note(&object, format!("It hands out no address until this is mended. {}", fault.message));
+            converted.note(&object, format!("It hands out no address until this is mended. {}", fault.message));
         }
         let own = text::some(snapshot.nodes.values().flat_map(Node::addresses).filter(|one| pool.contains(*one)));
         if !own.is_empty() && pool.name != NODES_POOL {
             let name = annotation::POOL;
             let message =
                 format!("It never hands out a node's own address ({own}). Services get that with {name}: nodes.");
-            migration.note(object, message);
+            converted.note(object, message);
         }
     }
 }
 
 fn is_of_a_rival_class(service: &Service) -> bool {
     let class = service.class.as_deref().unwrap_or_default();
-    service.wants_load_balancer && (class.contains("metallb") || class.contains("kube-vip"))
+    service.wants_load_balancer && product::is_replaced_class(class)
 }
 
 /// What the earlier load balancer gave it, even if MoorLB has meanwhile had to put it on the nodes.
@@ -195,7 +199,10 @@ mod tests {
     #[test]
     fn an_excluded_node_stays_in_use_and_a_departed_one_is_no_loss() {
         let migration = migrate(vec![service("web", 80, &["192.0.2.11", "192.0.2.12"], Value::Null)]);
-        assert!(migration.pools[0].name_any() == NODES_POOL && migration.pools[0].spec.ignore_exclude_label);
+        assert!(
+            migration.converted.pools[0].name_any() == NODES_POOL
+                && migration.converted.pools[0].spec.ignore_exclude_label
+        );
         assert_eq!((text::join(&migration.services[0].after).as_str(), migration.losses()), ("192.0.2.11", None));
     }
 
@@ -205,7 +212,7 @@ mod tests {
         let unrelated = service("vpn", 80, &["100.64.0.1"], json!({"loadBalancerClass": "tailscale"}));
         let migration = migrate(vec![service("git", 22, &["192.0.2.11"], Value::Null), classed, unrelated]);
         assert!(migration.losses().unwrap().starts_with("a/git, a/vip would lose"));
-        let notes = text::join(&migration.notes);
+        let notes = text::join(&migration.converted.notes);
         assert!(notes.contains("reserved") && notes.contains("Recreate it") && !notes.contains("a/vpn"), "{notes}");
     }
 

@@ -13,13 +13,15 @@ pub(super) fn as_yaml(migration: &Migration) -> String {
     let notes = notes(migration);
     let comments = notes.lines().map(|line| format!("#{}\n", &line[1..]));
     let title = if notes.is_empty() { "" } else { "# Does not carry over:\n" };
-    let documents = [yaml(&migration.secrets), yaml(&migration.pools), yaml(&migration.peers)].concat();
+    let documents =
+        [yaml(&migration.converted.secrets), yaml(&migration.converted.pools), yaml(&migration.converted.peers)]
+            .concat();
     format!("{title}{}{}", comments.collect::<String>(), documents.join("---\n"))
 }
 
 pub(super) fn as_report(migration: &Migration) -> String {
     let (create, remove) = if migration.applied { ("Created", "Removed") } else { ("To create", "To remove") };
-    let mut report = match text::join(&migration.found) {
+    let mut report = match text::join(&migration.converted.found) {
         none if none.is_empty() => "Found no trace of ServiceLB, MetalLB or kube-vip.\n".to_owned(),
         found => format!("Found {found}.\n"),
     };
@@ -39,7 +41,7 @@ pub(super) fn as_report(migration: &Migration) -> String {
 
 fn yaml(objects: &[impl Serialize]) -> Vec<String> {
     let document = |object| match serde_saphyr::to_string(object).ok()? {
-        yaml if crate::escape::text(&yaml) == yaml => Some(yaml),
+        yaml if moorlb_net::escape::text(&yaml) == yaml => Some(yaml),
         // Printing escapes it, which keeps a value only between double quotes. JSON is YAML that always has them.
         _ => Some(serde_json::to_string_pretty(object).ok()? + "\n"),
     };
@@ -47,8 +49,8 @@ fn yaml(objects: &[impl Serialize]) -> Vec<String> {
 }
 
 fn created(migration: &Migration) -> String {
-    let documents = [yaml(&migration.pools), yaml(&migration.peers)].concat().join("---\n");
-    let secrets = migration.secrets.iter().map(|secret| {
+    let documents = [yaml(&migration.converted.pools), yaml(&migration.converted.peers)].concat().join("---\n");
+    let secrets = migration.converted.secrets.iter().map(|secret| {
         format!("# Secret {}/{}, with the password\n", secret.namespace().unwrap_or_default(), secret.name_any())
     });
     let pins = migration.services.iter().filter(|one| one.pinned).map(|Move { service, before, .. }| {
@@ -82,5 +84,5 @@ fn services(services: &[Move]) -> String {
 }
 
 fn notes(migration: &Migration) -> String {
-    migration.notes.iter().map(|note| paragraph("  - ", &note.to_string())).collect()
+    migration.converted.notes.iter().map(|note| paragraph("  - ", &note.to_string())).collect()
 }

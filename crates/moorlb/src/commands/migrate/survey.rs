@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, ResourceExt};
-use moorlb_api::metallb::{self, Password};
+use moorlb_cluster::lease::Leader;
+use moorlb_cluster::{ApiError, Cluster, read};
+use moorlb_compat::kubevip;
+use moorlb_compat::metallb::{self, Password, password_in};
+use moorlb_compat::product::{METALLB_WEBHOOK, Product};
 use moorlb_plan::{Snapshot, text};
 
-use super::{Migration, forecast, kubevip, password_in};
-use crate::cluster::{ApiError, Cluster, read};
-use crate::commands::others::{METALLB_WEBHOOK, MetalLb, Others, Product};
-use crate::controller::Leader;
+use super::{Migration, check_peer, forecast};
+use crate::commands::others::{MetalLb, Others};
 
 pub(super) struct Survey {
     leader: Leader,
@@ -24,7 +26,7 @@ impl Survey {
         let leader = Leader::read(cluster).await?;
         let others = Others::find(&leader).await?;
         let mut snapshot = leader.snapshot().await?;
-        moorlb_plan::metallb::Borrowed::default().lend_to(&mut snapshot);
+        moorlb_plan::metallb::Translated::default().merge_into(&mut snapshot);
         Ok(Self { leader, others, snapshot })
     }
 
@@ -35,28 +37,28 @@ impl Survey {
     pub(super) async fn migration(&self) -> Result<Migration, ApiError> {
         let others = &self.others;
         let mut migration = Migration {
-            found: others.running.iter().map(|(product, _)| *product).collect(),
             daemon_sets_to_delete: others.svclb_daemonsets.clone(),
             finalizers_to_remove: others.finalized.clone(),
             ..Migration::default()
         };
+        migration.converted.found.extend(others.running.iter().map(|(product, _)| *product));
         if let Some(metallb) = &others.metallb {
             self.add_metallb(&mut migration, metallb).await?;
         }
         let maps = Api::<ConfigMap>::namespaced(self.cluster().client.clone(), kubevip::NAMESPACE);
         if let Some(map) = read::get(&maps, kubevip::CONFIG_MAP).await? {
-            kubevip::translate(&map.data.unwrap_or_default(), &mut migration);
+            kubevip::translate(&map.data.unwrap_or_default(), &mut migration.converted);
         }
         // k3s deletes the DaemonSets itself when ServiceLB is turned off, and then only the finalizers tell.
-        let has_traces = !others.finalized.is_empty() && !migration.found.contains(&Product::KubeVip);
+        let has_traces = !others.finalized.is_empty() && !migration.converted.found.contains(&Product::KubeVip);
         if has_traces || !others.svclb_daemonsets.is_empty() || !others.servicelb_on.is_empty() {
-            migration.found.insert(Product::ServiceLb);
+            migration.converted.found.insert(Product::ServiceLb);
         }
         for (object, cause) in self.cluster().unreadables.all() {
-            migration.note(object, format!("It is left out, because it cannot be read ({cause})."));
+            migration.converted.note(object, format!("It is left out, because it cannot be read ({cause})."));
         }
         self.leave_existing(&mut migration);
-        forecast::complete(&mut migration, self.snapshot.clone(), &self.leader.settings, crate::cluster::now());
+        forecast::complete(&mut migration, self.snapshot.clone(), &self.leader.settings, moorlb_cluster::now());
         Ok(migration)
     }
 
@@ -69,19 +71,24 @@ impl Survey {
             let secret = read::get(&Api::<Secret>::namespaced(client.clone(), namespace), name).await?;
             passwords.extend(secret.as_ref().and_then(password_in).map(|password| (name.clone(), password)));
         }
-        migration.found.insert(Product::MetalLb);
-        migration.add_metallb(translation, &self.cluster().namespace, |name| passwords.get(name).cloned());
+        migration.converted.found.insert(Product::MetalLb);
+        migration.converted.add_metallb(
+            translation,
+            &self.cluster().namespace,
+            |name| passwords.get(name).cloned(),
+            check_peer,
+        );
         for object in &theirs.elsewhere {
             let message = format!(
                 "It is left out, because it is not in MetalLB's namespace, {namespace}. If MetalLB is elsewhere, set \
                  --metallb-namespace."
             );
             let place = object.metadata.namespace.as_deref().unwrap_or_default();
-            migration.note(format!("{} {place}/{}", object.kind.name(), object.name()), message);
+            migration.converted.note(format!("{} {place}/{}", object.kind.name(), object.name()), message);
         }
-        for name in super::files::METALLB_CONFIG_MAPS {
+        for name in metallb::CONFIG_MAPS {
             let map = read::get(&Api::<ConfigMap>::namespaced(client.clone(), namespace), name).await?;
-            migration.notes.extend(map.as_ref().and_then(super::files::unconverted));
+            migration.converted.notes.extend(map.as_ref().and_then(metallb::unconverted));
         }
         Ok(())
     }
@@ -89,20 +96,23 @@ impl Survey {
     /// An object of MoorLB's is never overwritten: its owner may have edited it since an earlier migration.
     fn leave_existing(&self, migration: &mut Migration) {
         let mut differing = Vec::new();
-        migration.pools.retain(|new| {
+        migration.converted.pools.retain(|new| {
             let old = self.snapshot.pools.get(&new.name_any());
             differing.extend(old.filter(|old| old.spec != new.spec).map(|old| format!("AddressPool {}", old.name)));
             old.is_none()
         });
-        migration.peers.retain(|new| {
+        migration.converted.peers.retain(|new| {
             let old = self.snapshot.peers.get(&new.name_any());
             differing.extend(old.filter(|old| old.spec != new.spec).map(|old| format!("BGPPeer {}", old.name)));
             old.is_none()
         });
-        let wanted: Vec<_> = migration.peers.iter().filter_map(|peer| peer.spec.password_secret.as_ref()).collect();
-        migration.secrets.retain(|secret| wanted.iter().any(|wanted| wanted.name == secret.name_any()));
+        let wanted: Vec<_> =
+            migration.converted.peers.iter().filter_map(|peer| peer.spec.password_secret.as_ref()).collect();
+        migration.converted.secrets.retain(|secret| wanted.iter().any(|wanted| wanted.name == secret.name_any()));
         for object in differing {
-            migration.note(object, "It exists with other settings, and stays so. To convert it afresh, delete it.");
+            migration
+                .converted
+                .note(object, "It exists with other settings, and stays so. To convert it afresh, delete it.");
         }
     }
 

@@ -2,8 +2,7 @@
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ListParams;
-
-use crate::cluster::{ApiError, Cluster, request};
+use moorlb_cluster::{ApiError, Cluster, request};
 
 /// Helm relabels its record of the release, a Secret or a ConfigMap, before it creates a pre-delete hook.
 pub(super) async fn is_uninstalling(cluster: &Cluster, release: &str) -> Result<bool, ApiError> {

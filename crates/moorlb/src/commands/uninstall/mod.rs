@@ -5,7 +5,6 @@
 mod helm;
 mod nodes;
 mod objects;
-mod statuses;
 
 use std::time::Duration;
 
@@ -13,15 +12,14 @@ use anyhow::{Result, bail};
 use clap::Args;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use kube::ResourceExt;
-use kube::api::{ListParams, ObjectMeta, PostParams};
+use kube::api::ListParams;
 use moorlb_api::names;
+use moorlb_cluster::uninstall::{ORDER, give_order, read_order};
+use moorlb_cluster::{ApiError, Cluster, read, status};
 use moorlb_plan::text;
 use tokio::time::{Instant, sleep};
 
 use super::{manifests, output};
-use crate::cluster::{ApiError, Cluster, read, request};
-use crate::retirement::ORDER;
 use nodes::Nodes;
 
 const PODS: &str = "app.kubernetes.io/name=moorlb,app.kubernetes.io/component in (controller,agent)";
@@ -52,7 +50,8 @@ pub(crate) struct Options {
 }
 
 pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
-    let (namespace, patience) = (&cluster.namespace, Duration::from_secs(options.timeout.into()));
+    let namespace = &cluster.namespace;
+    let timeout = Duration::from_secs(options.timeout.into());
     if let Some(release) = &options.helm_release
         && !helm::is_uninstalling(cluster, release).await?
     {
@@ -61,10 +60,10 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
         ));
     }
     let workloads = manifests::workloads(namespace)?;
-    let standing = read::get(&cluster.own::<ConfigMap>(), ORDER).await?.and_then(|order| order.uid());
-    let nodes = Nodes::read(cluster, standing.as_deref()).await?;
+    let earlier_order = read_order(cluster).await?;
+    let nodes = Nodes::read(cluster, earlier_order.as_deref()).await?;
     if !options.yes {
-        return output::print(&preview(options, &nodes, &statuses::served(cluster).await?));
+        return output::print(&preview(options, &nodes, &status::served(cluster).await?));
     }
     if !nodes.unattended.is_empty() && !options.force {
         bail!(
@@ -75,12 +74,12 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     }
 
     let order = give_order(cluster).await?;
-    wait(patience, async || Ok(Nodes::read(cluster, order.as_deref()).await?.busy.is_empty())).await?;
+    wait(timeout, async || Ok(Nodes::read(cluster, order.as_deref()).await?.busy.is_empty())).await?;
     let Nodes { clean, busy, unattended } = Nodes::read(cluster, order.as_deref()).await?;
     let unclean = [busy, unattended].concat();
     if !unclean.is_empty() && !options.force {
         bail!(
-            "MoorLB has stopped, but {} did not report clean in {patience:?}: read the agent's log and try again, add \
+            "MoorLB has stopped, but {} did not report clean in {timeout:?}: read the agent's log and try again, add \
              --force, or start MoorLB again with `kubectl -n {namespace} delete configmap {ORDER}`",
             text::some(&unclean)
         );
@@ -91,9 +90,9 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     let (pods, ours) = (cluster.own::<Pod>(), ListParams::default().labels(PODS));
     // A pod on a dead node never goes.
     let is_awaited = |pod: &Pod| pod.spec.iter().flat_map(|spec| &spec.node_name).all(|node| !unclean.contains(node));
-    wait(patience, async || Ok(!read::sift(cluster, &pods, &ours, Some).await?.iter().any(is_awaited))).await?;
+    wait(timeout, async || Ok(!read::sift(cluster, &pods, &ours, Some).await?.iter().any(is_awaited))).await?;
     wait(RESIGNATION, async || Ok(!has_leader(cluster).await?)).await?;
-    output::print(&format!("Services released: {}\n", some(&statuses::clear(cluster).await?)))?;
+    output::print(&format!("Services released: {}\n", some(&status::clear(cluster).await?)))?;
 
     objects::delete_traces(cluster).await?;
     if !options.keep_roles {
@@ -144,26 +143,14 @@ fn some(names: &[String]) -> String {
     if names.is_empty() { "none".to_owned() } else { text::some(names) }
 }
 
-/// Returns the order's UID, or `None` if the namespace has gone, so that nothing can be running.
-async fn give_order(cluster: &Cluster) -> Result<Option<String>, ApiError> {
-    let orders = cluster.own::<ConfigMap>();
-    let metadata = ObjectMeta { name: Some(ORDER.to_owned()), ..ObjectMeta::default() };
-    match request(orders.create(&PostParams::default(), &ConfigMap { metadata, ..ConfigMap::default() })).await {
-        Ok(order) => Ok(order.uid()),
-        Err(error) if error.is(409) => Ok(request(orders.get(ORDER)).await?.uid()),
-        Err(error) if error.is(404) || error.to_string().contains("being terminated") => Ok(None),
-        Err(error) => Err(error),
-    }
-}
-
 async fn has_leader(cluster: &Cluster) -> Result<bool, ApiError> {
     let lease = read::get(&cluster.own::<Lease>(), names::LEADER_LEASE).await?;
     Ok(lease.and_then(|lease| lease.spec?.holder_identity).is_some_and(|holder| !holder.is_empty()))
 }
 
 /// Returns when `done` holds or the time is up.
-async fn wait(patience: Duration, done: impl AsyncFn() -> Result<bool, ApiError>) -> Result<(), ApiError> {
-    let deadline = Instant::now() + patience;
+async fn wait(timeout: Duration, done: impl AsyncFn() -> Result<bool, ApiError>) -> Result<(), ApiError> {
+    let deadline = Instant::now() + timeout;
     while !done().await? && Instant::now() < deadline {
         sleep(Duration::from_millis(500)).await;
     }

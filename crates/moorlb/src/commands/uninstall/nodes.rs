@@ -6,10 +6,10 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use moorlb_api::NodeReport;
 use moorlb_api::names::AGENT_LEASE_PREFIX;
+use moorlb_cluster::uninstall::CLEANED;
+use moorlb_cluster::{ApiError, Cluster};
 
 use super::objects;
-use crate::cluster::{ApiError, Cluster};
-use crate::retirement::CLEANED;
 
 /// The nodes on which an agent has ever reported.
 #[derive(Default)]

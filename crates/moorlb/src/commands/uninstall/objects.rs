@@ -10,11 +10,10 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Resource, ResourceExt};
 use moorlb_api::NodeReport;
 use moorlb_api::names::{AGENT_LEASE_PREFIX, KEY_SECRET, LEADER_LEASE};
+use moorlb_cluster::{ApiError, Cluster, read, unless_absent, write};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-use crate::cluster::{ApiError, Cluster, read, write};
 
 /// Only the metadata, so that an object that this version cannot read is no obstacle.
 pub(super) async fn list<K>(api: &Api<K>) -> Result<Vec<PartialObjectMeta<K>>, ApiError>
@@ -58,8 +57,4 @@ pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
         }
     }
     delete_one(&cluster.own::<Secret>(), KEY_SECRET).await
-}
-
-pub(super) fn unless_absent<T: Default>(answer: Result<T, ApiError>) -> Result<T, ApiError> {
-    answer.or_else(|error| if error.is(404) { Ok(T::default()) } else { Err(error) })
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use moorlb_api::compat::servicelb;
+use moorlb_compat::servicelb;
 use moorlb_net::Port;
 
 use crate::assign::claims::Claim;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use moorlb_api::compat::{self, servicelb};
+use moorlb_compat::{self as compat, servicelb};
 use moorlb_net::{Listener, Port, stable_hash};
 
 use crate::eligibility::{NotServing, not_serving};

@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use moorlb_api::Reason;
-use moorlb_api::compat::{self, servicelb};
 use moorlb_api::names::{NODES_POOL, annotation};
 use moorlb_api::pool::AddressPoolSpec;
+use moorlb_compat::{self as compat, servicelb};
 use moorlb_net::{Family, Listener, Port, Protocol, mix, stable_hash};
 use serde::Serialize;
 
