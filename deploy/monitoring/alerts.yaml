@@ -15,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Node {{ $labels.node_name }} has no working MoorLB agent.
-          description: Its rules lapse 15 minutes after the agent has gone. Run moorlb doctor.
+          description: Its rules expire 15 minutes after the agent has gone. Run moorlb doctor.
       - alert: MoorLBServiceNotReady
         # Without the reason, so that a change of reason does not restart the wait. A workload scaled to 0 is no fault.
         expr: max by (service_namespace, service_name) (moorlb_service_ready{reason!="NoEndpoints"}) == 0

@@ -172,6 +172,9 @@ impl Follower {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
     use axum::http::Uri;
     use k8s_openapi::api::core::v1::Node;
     use kube::Api;
@@ -180,8 +183,9 @@ mod tests {
 
     use super::*;
 
-    /// The queries that a follower sends to a server which ends each watch after `lasts`.
-    async fn first_queries(timeout: Duration, lasts: Duration) -> Vec<String> {
+    /// The queries that a follower sends to a server which ends each watch after `lasts`, and how often it
+    /// was interrupted.
+    async fn first_queries(timeout: Duration, lasts: Duration) -> (Vec<String>, usize) {
         let (sender, mut queries) = mpsc::unbounded_channel();
         let answer = async move |uri: Uri| {
             let query = uri.query().unwrap().to_owned();
@@ -196,24 +200,30 @@ mod tests {
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         let nodes = Collection::of(&Api::<Node>::all(config.try_into().unwrap()));
-        tokio::spawn(Follower::new(nodes, ListParams::default(), timeout).events().count());
+        let interruptions = Arc::new(AtomicUsize::new(0));
+        let counter = Arc::clone(&interruptions);
+        tokio::spawn(Follower::new(nodes, ListParams::default(), timeout).events().for_each(move |event| {
+            counter.fetch_add(matches!(event, Event::Interrupted(_)).into(), Relaxed);
+            std::future::ready(())
+        }));
         let mut first = Vec::new();
         for _ in 0..3 {
             first.push(queries.recv().await.unwrap().rsplit('&').take(1).collect());
         }
-        first
+        (first, interruptions.load(Relaxed))
     }
 
     #[tokio::test]
-    async fn a_renewal_lists_nothing() {
-        let queries = first_queries(Duration::from_secs(1), Duration::from_secs(1)).await;
+    async fn a_renewal_lists_nothing_and_is_no_interruption() {
+        let (queries, interruptions) = first_queries(Duration::from_secs(1), Duration::from_secs(1)).await;
         assert_eq!(queries, ["limit=250", "resourceVersion=5", "resourceVersion=9"]);
+        assert_eq!(interruptions, 0);
     }
 
     #[tokio::test]
     async fn a_watch_that_ends_early_is_followed_by_a_list() {
         assert_eq!(
-            first_queries(watch_timeout::LONGEST, Duration::ZERO).await,
+            first_queries(watch_timeout::LONGEST, Duration::ZERO).await.0,
             ["limit=250", "resourceVersion=5", "limit=250"]
         );
     }

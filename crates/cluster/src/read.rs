@@ -112,7 +112,8 @@ pub async fn metadata<K: Resource + Clone>(api: &Api<K>) -> Result<Vec<PartialOb
     struct Object {
         metadata: kube::api::ObjectMeta,
     }
-    let (mut all, collection) = (Vec::new(), Collection { only_metadata: true, ..Collection::of(api) });
+    let mut all = Vec::new();
+    let collection = Collection { only_metadata: true, ..Collection::of(api) };
     collection.each(&ListParams::default(), &mut |json| all.extend(decode::<Object>(json))).await?;
     let partial = |Object { metadata }| PartialObjectMeta { types: None, metadata, _phantom: std::marker::PhantomData };
     Ok(all.into_iter().map(partial).collect())

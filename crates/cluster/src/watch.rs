@@ -120,12 +120,20 @@ impl Watches {
     /// The first return is the sync itself. It is measured against `until_synced`, and only it may be empty. Renewed
     /// Leases and traffic counters reach the snapshot without counting as changes.
     ///
-    /// Fails only if a first list is refused for good. Safe to cancel.
+    /// Fails only if a first list is refused in a way that an operator must mend; the watches go on all the same.
+    /// Safe to cancel.
     pub async fn changed(&mut self) -> Result<Changes, ApiError> {
         let mut batch = Vec::new();
         loop {
             self.messages.recv_many(&mut batch, QUEUE).await;
-            batch.drain(..).try_for_each(|message| self.take_in(message))?;
+            let mut outcome = Ok(());
+            for message in batch.drain(..) {
+                outcome = self.take_in(message).and(outcome);
+            }
+            // A kind that has been listed since it was refused is no obstacle.
+            if !self.unlisted.is_empty() {
+                outcome?;
+            }
             let is_first = match self.until_synced.take_if(|_| self.unlisted.is_empty()) {
                 Some(earlier) => {
                     self.tracked.count_from(earlier);

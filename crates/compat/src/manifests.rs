@@ -57,7 +57,8 @@ impl Manifests {
             }
             return Ok(());
         }
-        let (kind, name) = (text("kind"), document["metadata"]["name"].as_str().unwrap_or_default());
+        let kind = text("kind");
+        let name = document["metadata"]["name"].as_str().unwrap_or_default();
         let unreadable = |cause| Error::Unreadable { object: format!("{kind} {name}"), cause };
         match (text("apiVersion").split('/').next().unwrap_or_default(), kind) {
             (metallb::GROUP, "ServiceL2Status" | "ServiceBGPStatus" | "ConfigurationState") => {}

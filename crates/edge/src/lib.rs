@@ -8,6 +8,7 @@
 
 mod backend;
 mod checks;
+mod counters;
 mod limits;
 mod listener;
 mod metrics;

@@ -20,7 +20,7 @@ const LEAST: usize = 16;
 /// Ports leave clients a quarter of the descriptors, or this many if that is less.
 const KEPT_FOR_CLIENTS: usize = 512;
 /// What new ports may take from the reserve while clients have all the rest, so that a busy edge still opens them.
-const LENT_TO_PORTS: usize = 8;
+const SPARE_FOR_PORTS: usize = 8;
 
 /// The descriptors that ports and clients share.
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,7 @@ impl Budget {
 
     /// How many more ports can open beside `listeners`, while clients hold `in_use` descriptors.
     pub(crate) fn room_for_ports(self, listeners: usize, in_use: usize) -> usize {
-        let for_clients = (self.0 / 4).min(KEPT_FOR_CLIENTS).max(in_use.saturating_sub(LENT_TO_PORTS));
+        let for_clients = (self.0 / 4).min(KEPT_FOR_CLIENTS).max(in_use.saturating_sub(SPARE_FOR_PORTS));
         self.0.saturating_sub(for_clients + listeners)
     }
 
@@ -117,7 +117,8 @@ impl Admission {
     }
 
     pub(crate) fn admit_connection(self: &Arc<Self>) -> Option<Permit> {
-        let (open, permit) = (self.connections.fetch_add(1, Relaxed) + 1, Permit(self.clone()));
+        let open = self.connections.fetch_add(1, Relaxed) + 1;
+        let permit = Permit(self.clone());
         let limits = self.limits();
         (open <= limits.connections && 2 * open + self.flows.load(Relaxed) <= limits.descriptors).then_some(permit)
     }
@@ -148,7 +149,7 @@ mod tests {
         assert!((600..768).contains(&ports) && budget(1024).fit(usize::MAX, 0, ports).connections > 100, "{ports}");
         assert_eq!(budget(1024).room_for_ports(ports + 1, 0), 0);
         let full = budget(1024).fit(usize::MAX, 0, 1).descriptors;
-        assert_eq!(budget(1024).room_for_ports(1, full), LENT_TO_PORTS);
+        assert_eq!(budget(1024).room_for_ports(1, full), SPARE_FOR_PORTS);
         assert!(budget(4096).room_for_ports(0, 0) > 2768 && budget(64).room_for_ports(0, 0) > 0);
     }
 

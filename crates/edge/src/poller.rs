@@ -1,17 +1,19 @@
-//! An epoll instance with a mailbox: what each traffic thread waits on.
+//! A poller with a mailbox: what each traffic thread waits on.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use mio::event::Event;
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Waker};
+use rustix::event::epoll::{self, EventData, EventFlags};
 
 use crate::Millis;
 
-const BATCH: usize = 256;
+/// The most events of one wait.
+pub(crate) const BATCH: usize = 256;
 
 /// What an event is about. A listener goes by its descriptor, a connection or flow by its key in the thread's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,67 +24,65 @@ pub(crate) enum Token {
     Backend(usize),
 }
 
-pub(crate) struct Poller(OwnedFd);
-
-pub(crate) struct Events(Vec<Event>);
+pub(crate) struct Poller(Poll);
 
 pub(crate) struct Mailbox<T> {
     sender: mpsc::Sender<T>,
-    bell: Arc<OwnedFd>,
+    waker: Arc<Waker>,
 }
 
 pub(crate) struct Inbox<T> {
     receiver: mpsc::Receiver<T>,
-    _bell: Arc<OwnedFd>,
+    /// A waker that is dropped takes its last event with it.
+    _waker: Arc<Waker>,
 }
 
 impl Poller {
     pub(crate) fn new<T>() -> io::Result<(Self, Mailbox<T>, Inbox<T>)> {
-        let poller = Self(epoll::create(CreateFlags::CLOEXEC)?);
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        // Edge-triggered, each write is an event, so the counter need never be read.
-        poller.add(&bell, Token::Mailbox, EventFlags::IN | EventFlags::ET)?;
+        let poll = Poll::new()?;
+        let waker = Arc::new(Waker::new(poll.registry(), Token::Mailbox.encode())?);
         let (sender, receiver) = mpsc::channel();
-        Ok((poller, Mailbox { sender, bell: bell.clone() }, Inbox { receiver, _bell: bell }))
+        Ok((Self(poll), Mailbox { sender, waker: waker.clone() }, Inbox { receiver, _waker: waker }))
     }
 
-    pub(crate) fn add(&self, socket: impl AsFd, token: Token, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.0, socket, EventData::new_u64(token.encode()), interest)?)
+    /// Edge-triggered.
+    pub(crate) fn add(&self, socket: &impl AsRawFd, token: Token, interest: Interest) -> io::Result<()> {
+        self.0.registry().register(&mut SourceFd(&socket.as_raw_fd()), token.encode(), interest)
+    }
+
+    /// Brings up again a socket that was not read to its end.
+    pub(crate) fn rearm(&self, socket: &impl AsRawFd, token: Token) {
+        let _ = self.0.registry().reregister(&mut SourceFd(&socket.as_raw_fd()), token.encode(), Interest::READABLE);
+    }
+
+    /// Level-triggered, for a listener that all threads wait on. mio has no `EPOLLEXCLUSIVE`, without which each
+    /// client would wake every thread.
+    pub(crate) fn add_shared(&self, listener: impl AsFd, token: Token) -> io::Result<()> {
+        let data = EventData::new_u64(token.encode().0 as u64);
+        Ok(epoll::add(self, listener, data, EventFlags::IN | EventFlags::EXCLUSIVE)?)
     }
 
     /// Only sockets shared with other threads need this; closing the others removes them.
-    pub(crate) fn remove(&self, socket: impl AsFd) {
-        let _ = epoll::delete(&self.0, socket);
+    pub(crate) fn remove(&self, socket: &impl AsRawFd) {
+        let _ = self.0.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
     }
 
-    pub(crate) fn wait(&self, events: &mut Events, timeout: Option<Millis>) {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(Duration::from_millis(timeout)).ok());
-        events.0.clear();
+    pub(crate) fn wait(&mut self, events: &mut Events, timeout: Option<Millis>) {
         // With valid arguments only a signal makes this fail, and the caller's loop comes back.
-        let _ = epoll::wait(&self.0, spare_capacity(&mut events.0), timeout.as_ref());
+        let _ = self.0.poll(events, timeout.map(Duration::from_millis));
     }
 }
 
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl Events {
-    pub(crate) fn new() -> Self {
-        Self(Vec::with_capacity(BATCH))
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (Token, EventFlags)> {
-        self.0.iter().map(|&Event { data, flags, .. }| (Token::decode(data.u64()), flags))
+        self.0.registry().as_fd()
     }
 }
 
 impl<T> Mailbox<T> {
     pub(crate) fn send(&self, message: T) {
         if self.sender.send(message).is_ok() {
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            let _ = self.waker.wake();
         }
     }
 }
@@ -94,21 +94,22 @@ impl<T> Inbox<T> {
 }
 
 impl Token {
-    fn encode(self) -> u64 {
-        match self {
+    fn encode(self) -> mio::Token {
+        mio::Token(match self {
             Self::Mailbox => 0,
-            Self::Listener(descriptor) => (descriptor as u64) << 2 | 1,
-            Self::Client(key) => (key as u64) << 2 | 2,
-            Self::Backend(key) => (key as u64) << 2 | 3,
-        }
+            Self::Listener(descriptor) => (descriptor as usize) << 2 | 1,
+            Self::Client(key) => key << 2 | 2,
+            Self::Backend(key) => key << 2 | 3,
+        })
     }
 
-    fn decode(bits: u64) -> Self {
+    pub(crate) fn of(event: &Event) -> Self {
+        let bits = event.token().0;
         match bits & 3 {
             0 => Self::Mailbox,
             1 => Self::Listener((bits >> 2) as i32),
-            2 => Self::Client((bits >> 2) as usize),
-            _ => Self::Backend((bits >> 2) as usize),
+            2 => Self::Client(bits >> 2),
+            _ => Self::Backend(bits >> 2),
         }
     }
 }

@@ -75,7 +75,8 @@ impl Proxy {
         let (tcp, mut threads) = tcp::spawn(&settings, &admission)?;
         let (udp, udp_thread) = udp::spawn(&settings, &admission)?;
         threads.push(udp_thread);
-        let (routes, backends) = (watch::Sender::default(), watch::Sender::default());
+        let routes = watch::Sender::default();
+        let backends = watch::Sender::default();
         if let Some(interval) = settings.check_interval {
             tokio::spawn(checks::run(backends.subscribe(), interval, settings.connect_timeout));
         }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use moorlb_net::{Balance, Mapping, stable_hash};
 
 use crate::backend::Backend;
-use crate::metrics::{Counters, Refusal};
+use crate::counters::{Counters, Refusal};
 use crate::{Millis, millis};
 
 /// A refusal is logged at most this often for each port and reason.

@@ -5,11 +5,11 @@ use std::fmt::Write;
 use clap::{Arg, Command, CommandFactory};
 use moorlb_api::names::annotation;
 use moorlb_compat as compat;
-use prometheus_client::metrics::MetricType;
+use moorlb_net::metric::Kind;
 use serde_json::Value;
 
 use crate::cli::Cli;
-use crate::metrics::catalog;
+use crate::metrics::{catalog, prometheus_type};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
 const INTRODUCTION: &str = "# Reference
@@ -155,9 +155,9 @@ fn metrics() -> String {
         "\n## Metrics\n\nSee [monitoring](monitoring.md). The edge's are in [its manual](edge.md).\n".to_owned();
     for (title, list) in [("Both", catalog::PROCESS), ("Controller", catalog::CONTROLLER), ("Agent", catalog::AGENT)] {
         let rows = list.iter().map(|metric| {
-            let suffix = if matches!(metric.kind, MetricType::Counter) { "_total" } else { "" };
+            let suffix = if metric.kind == Kind::Counter { "_total" } else { "" };
             let name = codes([format!("moorlb_{}{suffix}", metric.name)]);
-            [name, metric.kind.as_str().to_owned(), codes(metric.labels), metric.help.to_owned()]
+            [name, prometheus_type(metric.kind).as_str().to_owned(), codes(metric.labels), metric.help.to_owned()]
         });
         write!(text, "\n### {title}\n{}", table(["metric", "type", "labels", "meaning"], rows)).unwrap();
     }

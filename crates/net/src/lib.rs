@@ -10,6 +10,7 @@ mod floating;
 pub mod health;
 mod link;
 mod mapping;
+pub mod metric;
 mod port;
 pub mod rules;
 mod saved;

@@ -121,7 +121,8 @@ fn read_files(user: &mut AuthInfo) -> Result<Option<Identity>> {
             Err(_) => {}
         }
     }
-    let (certificate, key) = (user.client_certificate_data.take(), user.client_key_data.take());
+    let certificate = user.client_certificate_data.take();
+    let key = user.client_key_data.take();
     let certificate = read("client certificate", certificate.as_deref(), user.client_certificate.take())?;
     match (certificate, read("client key", key.as_ref().map(ExposeSecret::expose_secret), user.client_key.take())?) {
         (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),

@@ -37,21 +37,23 @@ struct Current {
     client: Client,
     looked: Instant,
     /// Why the files could not be used at the last look.
-    complaint: Option<String>,
+    problem: Option<String>,
 }
 
 /// Blocks while it reads files and runs a credential plugin.
 pub(super) fn connect(source: Source) -> Result<Client> {
     let access = Access::read(source)?;
-    let (client, namespace) = (transport::client(&access)?, access.config.default_namespace.clone());
-    let current = Current { access: Arc::new(access), client, looked: Instant::now(), complaint: None };
+    let client = transport::client(&access)?;
+    let namespace = access.config.default_namespace.clone();
+    let current = Current { access: Arc::new(access), client, looked: Instant::now(), problem: None };
     let connection = Arc::new(Connection { current: Mutex::new(current), status: AtomicU16::new(200) });
     Ok(Client::new(tower::service_fn(move |request| Arc::clone(&connection).send(request)), namespace))
 }
 
 impl Connection {
     async fn send(self: Arc<Self>, request: Request<Body>) -> kube::Result<Response<Body>> {
-        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let method = request.method().clone();
+        let uri = request.uri().clone();
         let response = self.client().await.send(request).await;
         let status = response.as_ref().map_or(NO_ANSWER, |response| response.status().as_u16());
         tracing::trace!(%method, %uri, status, "request");
@@ -77,11 +79,11 @@ impl Connection {
 impl Current {
     /// Files that are missing or half written leave the old credentials in force.
     fn look(mut self, is_refused: bool) -> Self {
-        let complaint = self.renew(is_refused).err().map(|error| error.to_string());
-        if let Some(error) = complaint.as_ref().filter(|_| complaint != self.complaint) {
+        let problem = self.renew(is_refused).err().map(|error| error.to_string());
+        if let Some(error) = problem.as_ref().filter(|_| problem != self.problem) {
             tracing::warn!(%error, "going on with the credentials that were read before");
         }
-        Self { looked: Instant::now(), complaint, ..self }
+        Self { looked: Instant::now(), problem, ..self }
     }
 
     fn renew(&mut self, is_refused: bool) -> Result<()> {

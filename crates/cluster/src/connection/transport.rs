@@ -90,7 +90,8 @@ fn through(proxy: Proxy, settings: ClientConfig) -> Dialer {
         }
     };
     Dialer::new(tower::service_fn(move |server| {
-        let (attempt, proxy) = (tokio::time::timeout(CONNECT, dialer.clone().oneshot(server)), proxy.clone());
+        let attempt = tokio::time::timeout(CONNECT, dialer.clone().oneshot(server));
+        let proxy = proxy.clone();
         async move {
             let stream = attempt.await.map_err(|_| proxy.error(&format!("no answer in {} s", CONNECT.as_secs())))?;
             Ok(stream.map_err(|error| proxy.error(&cause(&*error)))?)

@@ -226,7 +226,8 @@ fn release(service: &Service, now: i64) -> Option<Write> {
 
 /// An Event for a new reason or new addresses; not for every rewording.
 fn event(service: &Service, decision: &Decision) -> Option<Box<Event>> {
-    let (old, new) = (&service.status.ingress.addresses, &decision.ingress.addresses);
+    let old = &service.status.ingress.addresses;
+    let new = &decision.ingress.addresses;
     let reason = decision.reason.to_string();
     let mut message = decision.message.clone();
     if old != new && decision.reason != Reason::RivalController {

@@ -81,7 +81,8 @@ pub enum Password {
 pub fn translate<'a>(objects: impl IntoIterator<Item = &'a Object>) -> Translation {
     let mut objects: Vec<_> = objects.into_iter().collect();
     objects.sort_by_key(|object| (object.kind, object.name()));
-    let (mut of_routing, mut notes) = (Vec::new(), Vec::new());
+    let mut of_routing = Vec::new();
+    let mut notes = Vec::new();
     let peers = peer::translate(&objects, &mut of_routing);
     let pools = pool::translate(&objects, &of_routing, &mut notes);
     notes.extend(of_routing);

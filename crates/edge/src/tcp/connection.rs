@@ -6,8 +6,8 @@ use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use mio::event::Event;
 use moorlb_net::ProxyProtocol;
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -15,8 +15,8 @@ use super::relay::{Nagle, Progress, Relay, Scratch, Side};
 use super::{Client, KEEPALIVE, header, reset_on_close};
 use crate::Millis;
 use crate::backend::Lease;
+use crate::counters::Refusal;
 use crate::limits::{Permit, is_local_shortage};
-use crate::metrics::Refusal;
 use crate::poller::{Poller, Token};
 use crate::route::Route;
 
@@ -111,12 +111,12 @@ impl Connection {
         self.lease.failed_client(now, cause);
     }
 
-    pub(super) fn note_client(&mut self, events: EventFlags) {
-        self.client.note(events);
+    pub(super) fn note_client(&mut self, event: &Event) {
+        self.client.note(event);
     }
 
-    pub(super) fn note_backend(&mut self, events: EventFlags) {
-        self.backend.note(events);
+    pub(super) fn note_backend(&mut self, event: &Event) {
+        self.backend.note(event);
     }
 
     pub(super) fn run(&mut self, scratch: &mut Scratch, now: Millis) -> Next {
@@ -167,8 +167,8 @@ impl Connection {
         if up == Progress::Yielded || down == Progress::Yielded { Next::RunAgain } else { Next::Wait }
     }
 
-    /// The periodic chores. False means that the connection has been idle for too long.
-    pub(super) fn tend(&mut self, now: Millis) -> bool {
+    /// The periodic housekeeping. False means that the connection has been idle for too long.
+    pub(super) fn housekeeping(&mut self, now: Millis) -> bool {
         if self.is_connecting() {
             return true;
         }

@@ -52,7 +52,8 @@ pub(crate) struct Handle {
 type Threads = (Arc<[Handle]>, Vec<JoinHandle<()>>);
 
 pub(crate) fn spawn(settings: &Settings, admission: &Arc<Admission>) -> io::Result<Threads> {
-    let (mut handles, mut ends) = (Vec::new(), Vec::new());
+    let mut handles = Vec::new();
+    let mut ends = Vec::new();
     for _ in 0..settings.threads.get() {
         let (poller, mailbox, inbox) = Poller::new()?;
         handles.push(Handle { mailbox, connections: 0.into() });

@@ -5,7 +5,8 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::event::epoll::EventFlags;
+use mio::Interest;
+use mio::event::Event;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
@@ -81,8 +82,7 @@ struct Pipe {
 }
 
 impl Side {
-    pub(super) const INTEREST: EventFlags =
-        EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP).union(EventFlags::PRI).union(EventFlags::ET);
+    pub(super) const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);
 
     pub(super) fn new(socket: Socket, nagle: Nagle) -> Self {
         Self {
@@ -97,12 +97,12 @@ impl Side {
         }
     }
 
-    pub(super) fn note(&mut self, events: EventFlags) {
-        self.readable |= events.intersects(!EventFlags::OUT);
-        self.writable |= events.contains(EventFlags::OUT);
-        self.hung_up |= events.contains(EventFlags::RDHUP);
-        self.urgent |= events.contains(EventFlags::PRI);
-        self.broken |= events.contains(EventFlags::ERR);
+    pub(super) fn note(&mut self, event: &Event) {
+        self.readable |= event.is_readable() || event.is_read_closed() || event.is_error();
+        self.writable |= event.is_writable();
+        self.hung_up |= event.is_read_closed();
+        self.urgent |= event.is_priority();
+        self.broken |= event.is_error();
     }
 
     /// Writes what fits, and returns how much that was.

@@ -7,7 +7,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::event::epoll::EventFlags;
+use mio::Events;
+use mio::event::Event;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{DupFlags, Errno, dup3};
 use rustix::net::{SocketFlags, acceptfrom_with};
@@ -17,13 +18,13 @@ use socket2::Socket;
 use super::connection::{Connection, Next};
 use super::relay::Scratch;
 use super::{Client, Handle, Message, reset_on_close};
+use crate::counters::Refusal;
 use crate::limits::{Admission, descriptor_limit, pipes_per_thread};
 use crate::listener::Listener;
-use crate::metrics::Refusal;
-use crate::poller::{Events, Inbox, Poller, Token};
+use crate::poller::{BATCH, Inbox, Poller, Token};
 use crate::{Millis, Settings, millis, now};
 
-const CHORE_INTERVAL: Millis = 500;
+const HOUSEKEEPING_INTERVAL: Millis = 500;
 
 pub(super) struct Worker {
     poller: Poller,
@@ -31,7 +32,7 @@ pub(super) struct Worker {
     index: usize,
     admission: Arc<Admission>,
     listeners: HashMap<RawFd, Listener>,
-    /// Listeners that are not polled until the next chores, because accepting from them failed.
+    /// Listeners that are not polled until the next housekeeping, because accepting from them failed.
     paused: Vec<RawFd>,
     /// Given up for a moment when descriptors run out, to refuse a client instead of leaving it waiting.
     spare: Option<OwnedFd>,
@@ -42,7 +43,7 @@ pub(super) struct Worker {
     /// Connections to run once the present events are noted.
     runnable: Vec<usize>,
     scratch: Scratch,
-    next_chores: Millis,
+    next_housekeeping: Millis,
     now: Millis,
 }
 
@@ -67,40 +68,42 @@ impl Worker {
             connect_timeout: millis(settings.connect_timeout),
             attempts: VecDeque::new(),
             runnable: Vec::new(),
-            next_chores: 0,
+            next_housekeeping: 0,
             now: 0,
         }
     }
 
     pub(super) fn run(mut self, inbox: &Inbox<Message>) {
-        let (mut events, mut batch) = (Events::new(), Vec::new());
+        let mut events = Events::with_capacity(BATCH);
+        let mut batch = Vec::new();
         loop {
-            self.poller.wait(&mut events, self.patience());
+            self.poller.wait(&mut events, self.timeout());
             self.now = now();
-            for (token, flags) in events.iter() {
+            for event in &events {
+                let token = Token::of(event);
                 match token {
                     Token::Mailbox if !self.read_mail(inbox) => {
                         return self.connections.iter().for_each(|c| c.1.abort());
                     }
                     Token::Mailbox => {}
                     Token::Listener(descriptor) => self.accept(descriptor),
-                    Token::Client(key) | Token::Backend(key) => self.note(token, key, flags),
+                    Token::Client(key) | Token::Backend(key) => self.note(token, key, event),
                 }
             }
             std::mem::swap(&mut batch, &mut self.runnable);
             batch.drain(..).for_each(|key| self.advance(key));
             self.expire_attempts();
-            if self.now >= self.next_chores {
-                self.do_chores();
+            if self.now >= self.next_housekeeping {
+                self.housekeeping();
             }
         }
     }
 
-    fn patience(&self) -> Option<Millis> {
+    fn timeout(&self) -> Option<Millis> {
         if !self.runnable.is_empty() {
             return Some(0);
         }
-        let deadline = self.attempts.front().map_or(self.next_chores, |(at, _)| self.next_chores.min(*at));
+        let deadline = self.attempts.front().map_or(self.next_housekeeping, |(at, _)| self.next_housekeeping.min(*at));
         (!self.connections.is_empty() || !self.paused.is_empty()).then(|| deadline.saturating_sub(self.now))
     }
 
@@ -131,8 +134,7 @@ impl Worker {
 
     fn watch(&mut self, descriptor: RawFd) {
         let Some(listener) = self.listeners.get(&descriptor) else { return };
-        let interest = EventFlags::IN | EventFlags::EXCLUSIVE;
-        if self.poller.add(&listener.socket, Token::Listener(descriptor), interest).is_err() {
+        if self.poller.add_shared(&listener.socket, Token::Listener(descriptor)).is_err() {
             self.paused.push(descriptor);
         }
     }
@@ -205,13 +207,14 @@ impl Worker {
     }
 
     /// Sockets close only after a batch of events is noted, so no event here is for a key's earlier tenant.
-    fn note(&mut self, token: Token, key: usize, flags: EventFlags) {
+    fn note(&mut self, token: Token, key: usize, event: &Event) {
         let Some(connection) = self.connections.get_mut(key) else { return };
         match token {
-            Token::Client(_) => connection.note_client(flags),
-            _ => connection.note_backend(flags),
+            Token::Client(_) => connection.note_client(event),
+            _ => connection.note_backend(event),
         }
-        if !std::mem::replace(&mut connection.queued, true) {
+        if !connection.queued {
+            connection.queued = true;
             self.runnable.push(key);
         }
     }
@@ -255,9 +258,9 @@ impl Worker {
         }
     }
 
-    fn do_chores(&mut self) {
-        self.next_chores = self.now + CHORE_INTERVAL;
-        let idle = self.connections.iter_mut().filter_map(|(key, c)| (!c.tend(self.now)).then_some(key));
+    fn housekeeping(&mut self) {
+        self.next_housekeeping = self.now + HOUSEKEEPING_INTERVAL;
+        let idle = self.connections.iter_mut().filter_map(|(key, c)| (!c.housekeeping(self.now)).then_some(key));
         for key in idle.collect::<Vec<_>>() {
             self.close(key);
         }

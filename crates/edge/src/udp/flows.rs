@@ -11,8 +11,8 @@ use slab::Slab;
 use super::socket::Ends;
 use crate::Millis;
 use crate::backend::Lease;
+use crate::counters::Counters;
 use crate::limits::Admission;
-use crate::metrics::Counters;
 
 /// How many flows are compared to find one to evict.
 const EVICTION_SAMPLE: usize = 32;
@@ -56,7 +56,8 @@ impl Flow {
     }
 
     pub(super) fn backend_spoke(&mut self, now: Millis) {
-        (self.last_active, self.last_answer) = (now, Some(now));
+        self.last_active = now;
+        self.last_answer = Some(now);
         self.backend.answered();
         if matches!(self.stage, Stage::Opening { .. }) {
             self.stage = Stage::Open;

@@ -13,23 +13,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 
-use rustix::event::epoll::EventFlags;
+use mio::{Events, Interest};
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
+use crate::counters::Refusal;
 use crate::limits::{Admission, is_local_shortage};
 use crate::listener::Listener;
-use crate::metrics::Refusal;
-use crate::poller::{Events, Inbox, Mailbox, Poller, Token};
+use crate::poller::{BATCH, Inbox, Mailbox, Poller, Token};
 use crate::proxy::Update;
 use crate::route::Route;
 use crate::{Millis, Settings, millis, now};
 use flows::{Flow, FlowId, Flows, Stage};
 
-const CHORE_INTERVAL: Millis = 500;
+const HOUSEKEEPING_INTERVAL: Millis = 500;
 const LARGEST_DATAGRAM: usize = 65_535;
 const LARGEST_KEPT_DATAGRAM: usize = 1500;
-/// Datagrams from one socket in one turn. Sockets are level-triggered, so the rest come up again.
+/// Datagrams from one socket in one turn. A socket that may have more is rearmed, and so comes up again.
 const DATAGRAMS_PER_TURN: usize = 32;
 
 pub(crate) enum Message {
@@ -47,20 +47,22 @@ struct Worker {
 
 pub(crate) fn spawn(settings: &Settings, admission: &Arc<Admission>) -> io::Result<(Mailbox<Message>, JoinHandle<()>)> {
     let (poller, mailbox, inbox) = Poller::new()?;
-    let (flows, flow_timeout) = (Flows::new(admission.clone()), millis(settings.flow_timeout));
+    let flows = Flows::new(admission.clone());
+    let flow_timeout = millis(settings.flow_timeout);
     let worker = Worker { poller, listeners: HashMap::new(), flows, flow_timeout, now: 0 };
     Ok((mailbox, thread::Builder::new().name("edge-udp".into()).spawn(move || worker.run(&inbox))?))
 }
 
 impl Worker {
     fn run(mut self, inbox: &Inbox<Message>) {
-        let (mut events, mut buffer, mut next_chores) = (Events::new(), vec![0; LARGEST_DATAGRAM], 0);
+        let (mut events, mut buffer, mut next_housekeeping) =
+            (Events::with_capacity(BATCH), vec![0; LARGEST_DATAGRAM], 0);
         loop {
-            self.poller.wait(&mut events, (!self.flows.is_empty()).then_some(CHORE_INTERVAL));
+            self.poller.wait(&mut events, (!self.flows.is_empty()).then_some(HOUSEKEEPING_INTERVAL));
             self.now = now();
             // An event for a flow that was replaced meanwhile costs one empty read and does no harm.
-            for (token, _) in events.iter() {
-                match token {
+            for event in &events {
+                match Token::of(event) {
                     Token::Listener(descriptor) => self.read_clients(descriptor, &mut buffer),
                     Token::Backend(key) => self.read_backend(key, &mut buffer),
                     Token::Mailbox | Token::Client(_) => {}
@@ -72,8 +74,8 @@ impl Worker {
                     Message::Stop => return,
                 }
             }
-            if self.now >= next_chores {
-                next_chores = self.now + CHORE_INTERVAL;
+            if self.now >= next_housekeeping {
+                next_housekeeping = self.now + HOUSEKEEPING_INTERVAL;
                 self.prune();
             }
         }
@@ -84,7 +86,7 @@ impl Worker {
         for listener in listeners {
             let descriptor = listener.socket.as_raw_fd();
             if old.remove(&descriptor).is_none()
-                && let Err(error) = self.poller.add(&listener.socket, Token::Listener(descriptor), EventFlags::IN)
+                && let Err(error) = self.poller.add(&listener.socket, Token::Listener(descriptor), Interest::READABLE)
             {
                 tracing::error!("cannot wait for datagrams on {}: {error}", listener.route.mapping.frontend);
                 continue;
@@ -113,7 +115,11 @@ impl Worker {
     fn read_clients(&mut self, descriptor: RawFd, buffer: &mut [u8]) {
         let Some(Listener { socket, route }) = self.listeners.get(&descriptor).cloned() else { return };
         for _ in 0..DATAGRAMS_PER_TURN {
-            let Ok((length, ends)) = socket::receive(&socket, buffer) else { return };
+            let (length, ends) = match socket::receive(&socket, buffer) {
+                Ok(received) => received,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => break,
+            };
             if !route.mapping.admits(ends.client.ip()) {
                 route.refused(Refusal::SourceRange, ends.client, self.now);
                 continue;
@@ -121,6 +127,7 @@ impl Worker {
             route.counters.from_clients.fetch_add(length as u64, Relaxed);
             self.forward(&route, (descriptor, ends), &buffer[..length]);
         }
+        self.poller.rearm(&socket, Token::Listener(descriptor));
     }
 
     fn forward(&mut self, route: &Route, id: FlowId, datagram: &[u8]) {
@@ -136,7 +143,8 @@ impl Worker {
     }
 
     fn open(&mut self, route: &Route, id: FlowId, datagram: &[u8], mut tried: Vec<SocketAddr>) {
-        let (client, mut refusal) = (id.1.client, Refusal::NoBackend);
+        let client = id.1.client;
+        let mut refusal = Refusal::NoBackend;
         while let Some(backend) = route.pick(client.ip(), &tried, self.now) {
             let Some(key) = self.flows.make_room() else { return route.refused(Refusal::Limit, client, self.now) };
             tried.push(backend.address);
@@ -144,7 +152,8 @@ impl Worker {
                 Ok(socket) => {
                     let datagram = (datagram.len() <= LARGEST_KEPT_DATAGRAM && route.choices.len() > tried.len())
                         .then(|| datagram.into());
-                    let (backend, counters) = (backend.lease(), route.counters.clone());
+                    let backend = backend.lease();
+                    let counters = route.counters.clone();
                     let stage = Stage::Opening { datagram, tried };
                     let flow = Flow { id, socket, backend, counters, stage, last_active: self.now, last_answer: None };
                     return self.flows.insert(flow);
@@ -159,7 +168,7 @@ impl Worker {
     fn connect(&self, backend: SocketAddr, key: usize, datagram: &[u8]) -> io::Result<UdpSocket> {
         let socket = Socket::new(Domain::for_address(backend), Type::DGRAM.nonblocking(), None)?;
         socket.connect(&backend.into())?;
-        self.poller.add(&socket, Token::Backend(key), EventFlags::IN)?;
+        self.poller.add(&socket, Token::Backend(key), Interest::READABLE)?;
         socket.send(datagram)?;
         Ok(socket.into())
     }
@@ -176,16 +185,19 @@ impl Worker {
                     flow.counters.to_clients.fetch_add(sent as u64, Relaxed);
                 }
                 Err(error) if is_backends_fault(&error) => {
-                    let (route, flow) = (listener.route.clone(), self.flows.remove(key));
+                    let route = listener.route.clone();
+                    let flow = self.flows.remove(key);
                     flow.backend.failed_client(self.now, error);
                     if let Stage::Opening { datagram: Some(datagram), tried } = flow.stage {
                         self.open(&route, flow.id, &datagram, tried);
                     }
                     return;
                 }
-                Err(_) => return,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => break,
             }
         }
+        self.poller.rearm(&flow.socket, Token::Backend(key));
     }
 }
 

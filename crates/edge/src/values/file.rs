@@ -39,7 +39,8 @@ impl WatchedFile {
     pub(super) fn was_rewritten(&mut self, now: Instant) -> bool {
         let stamp = stamp(&self.path);
         if self.read_events() || stamp != self.stamp {
-            (self.stamp, self.changed_at) = (stamp, Some(now));
+            self.stamp = stamp;
+            self.changed_at = Some(now);
         }
         let settle = if self.being_written { SETTLE_WHILE_OPEN } else { SETTLE };
         self.changed_at.take_if(|at| now - *at >= settle).is_some()
@@ -52,7 +53,8 @@ impl WatchedFile {
     fn read_events(&mut self) -> bool {
         let (Some(events), Some(name)) = (&self.directory_events, self.path.file_name()) else { return false };
         let mut buffer = [MaybeUninit::uninit(); 4096];
-        let (mut reader, mut touched) = (inotify::Reader::new(events, &mut buffer), false);
+        let mut reader = inotify::Reader::new(events, &mut buffer);
+        let mut touched = false;
         while let Ok(event) = reader.next() {
             if event.file_name().is_some_and(|file| file.to_bytes() == name.as_bytes()) {
                 touched = true;

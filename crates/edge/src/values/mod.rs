@@ -48,7 +48,8 @@ pub fn follow(path: &Path) -> Result<watch::Receiver<Loaded>, ValuesError> {
     let path_for_thread = path.to_owned();
     let follower = move || {
         while !sender.is_closed() {
-            let (changed, mut loaded) = (names.wait(POLL_INTERVAL), None);
+            let changed = names.wait(POLL_INTERVAL);
+            let mut loaded = None;
             if file.was_rewritten(Instant::now()) {
                 loaded = reload(&path_for_thread, &sender.borrow().values, &mut file);
             }
@@ -59,7 +60,8 @@ pub fn follow(path: &Path) -> Result<watch::Receiver<Loaded>, ValuesError> {
                 sender.send_modify(|state| {
                     state.addresses = names.addresses();
                     if let Some(values) = loaded {
-                        (state.values, state.generation) = (Arc::new(values), state.generation + 1);
+                        state.values = Arc::new(values);
+                        state.generation += 1;
                     }
                 });
             }

@@ -36,22 +36,22 @@ impl Default for Names {
 
 impl Names {
     /// Follows exactly `wanted`, and waits a while for first answers.
-    pub(super) fn follow<'a>(&mut self, wanted: impl Iterator<Item = &'a String>, patience: Duration) {
+    pub(super) fn follow<'a>(&mut self, wanted: impl Iterator<Item = &'a String>, timeout: Duration) {
         let wanted: BTreeSet<_> = wanted.collect();
         // A name that failed is asked for afresh: the rewrite may be the news that it now exists.
         self.names.retain(|name, known| wanted.contains(name) && !known.addresses.is_empty());
         for name in wanted {
             self.names.entry(name.clone()).or_insert_with(|| Name::start(name, self.answers.0.clone()));
         }
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         while self.names.values().any(|name| name.resolves.is_none()) && Instant::now() < deadline {
             self.wait(deadline.saturating_duration_since(Instant::now()));
         }
     }
 
     /// Waits for one answer. True if it changed any address.
-    pub(super) fn wait(&mut self, patience: Duration) -> bool {
-        self.answers.1.recv_timeout(patience).is_ok_and(|answer| self.record(answer))
+    pub(super) fn wait(&mut self, timeout: Duration) -> bool {
+        self.answers.1.recv_timeout(timeout).is_ok_and(|answer| self.record(answer))
     }
 
     pub(super) fn addresses(&self) -> BTreeMap<String, Vec<IpAddr>> {
@@ -76,7 +76,9 @@ impl Names {
             Err(_) if resolver_works => Vec::new(),
             Err(_) => return false,
         };
-        std::mem::replace(&mut known.addresses, addresses) != known.addresses
+        let has_changed = known.addresses != addresses;
+        known.addresses = addresses;
+        has_changed
     }
 }
 

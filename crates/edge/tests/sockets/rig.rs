@@ -9,12 +9,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use moorlb_edge::{Proxy, Settings};
+use moorlb_net::metric::Kind;
 use moorlb_net::{Binding, Frontend, Mapping, Port, Protocol};
-use prometheus_client::registry::Registry;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::runtime::{Builder, Runtime};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Rig {
     pub(crate) proxy: Proxy,
@@ -30,7 +30,7 @@ pub(crate) struct Server {
 }
 
 pub(crate) fn settings() -> Settings {
-    Settings { threads: 2.try_into().unwrap(), check_interval: None, connect_timeout: PATIENCE, ..Settings::default() }
+    Settings { threads: 2.try_into().unwrap(), check_interval: None, connect_timeout: TIMEOUT, ..Settings::default() }
 }
 
 pub(crate) fn fresh_address() -> SocketAddr {
@@ -54,7 +54,7 @@ pub(crate) fn mapping(protocol: Protocol, backends: &[SocketAddr]) -> Mapping {
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(start.elapsed() < TIMEOUT, "never happened: {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }
@@ -80,13 +80,15 @@ impl Rig {
 
     /// The sum of the samples of one metric whose labels contain `label`.
     pub(crate) fn metric(&self, name: &str, label: &str) -> u64 {
-        let (mut registry, mut text) = (Registry::with_prefix("moorlb"), String::new());
-        registry.register_collector(Box::new(self.proxy.metrics()));
-        prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
-        let samples =
-            text.lines().filter(|line| line.starts_with(&format!("moorlb_edge_{name}{{")) && line.contains(label));
-        let values = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
-        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {name} with {label} in\n{text}"))
+        let mut values = Vec::new();
+        self.proxy.metrics().read(|metric, labels, value| {
+            let suffix = if metric.kind == Kind::Counter { "_total" } else { "" };
+            if format!("{}{suffix}", metric.name) == format!("edge_{name}") && format!("{labels:?}").contains(label) {
+                values.push(value);
+            }
+        });
+        assert!(!values.is_empty(), "no {name} with {label}");
+        values.iter().sum()
     }
 }
 
@@ -135,7 +137,7 @@ pub(crate) fn connect_from(source: SocketAddr, target: SocketAddr) -> io::Result
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.bind(&SocketAddr::new(source.ip(), 0).into())?;
     socket.connect(&target.into())?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.set_tcp_nodelay(true)?;
     Ok(socket.into())
 }

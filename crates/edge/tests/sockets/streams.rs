@@ -92,7 +92,7 @@ fn either_side_can_go_on_sending_after_the_other_has_finished() {
     assert_eq!(read_all(&client).unwrap(), b"");
     client.write_all(b"late").unwrap();
     drop(client);
-    assert_eq!(hearing.recv_timeout(PATIENCE).unwrap(), b"late");
+    assert_eq!(hearing.recv_timeout(TIMEOUT).unwrap(), b"late");
 }
 
 #[test]

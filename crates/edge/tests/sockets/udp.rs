@@ -13,7 +13,7 @@ use crate::rig::*;
 fn server(name: u8) -> SocketAddr {
     let socket = UdpSocket::bind(fresh_address()).unwrap();
     let address = socket.local_addr().unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     thread::spawn(move || {
         let mut buffer = vec![0; 65_536];
         while let Ok((length, sender)) = socket.recv_from(&mut buffer) {
@@ -25,7 +25,7 @@ fn server(name: u8) -> SocketAddr {
 
 fn client(front: SocketAddr) -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.connect(front).and_then(|()| socket.set_read_timeout(Some(PATIENCE))).unwrap();
+    socket.connect(front).and_then(|()| socket.set_read_timeout(Some(TIMEOUT))).unwrap();
     socket
 }
 

@@ -34,7 +34,8 @@ pub(super) fn of(lan: &Lan<'_>, service: &Service) -> Vec<Holder> {
 
 pub(super) fn barred(snapshot: &Snapshot, lan: &Lan<'_>, service: &Service) -> Vec<Barred> {
     let Some(assignment) = service.assignment() else { return Vec::new() };
-    let (pool, mut barred) = (Pools::check(snapshot).spec_for(assignment), Vec::new());
+    let pool = Pools::check(snapshot).spec_for(assignment);
+    let mut barred = Vec::new();
     for address in floating(service) {
         for (node, verdict) in lan.verdicts(service, &pool, address) {
             barred.extend(verdict.err().map(|why_not| Barred { address, node: node.to_owned(), why_not }));

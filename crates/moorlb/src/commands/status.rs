@@ -75,7 +75,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
             output::complain(format_args!("warning: the holders are not shown: {error}"));
         }
     }
-    let (endpoints, lan) = (Endpoints::of(&snapshot), Lan::of(&snapshot));
+    let endpoints = Endpoints::of(&snapshot);
+    let lan = Lan::of(&snapshot);
     let in_scope = |service: &&Service| {
         service.wants_load_balancer && options.namespace.as_ref().is_none_or(|name| name == service.key.namespace())
     };

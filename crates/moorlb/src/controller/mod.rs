@@ -55,6 +55,7 @@ pub(crate) async fn run(
     part.ready();
     let mut election = Election::new(&cluster, &settings);
     let terms = async {
+        let mut has_led = false;
         loop {
             election.win().await?;
             tracing::info!(version = env!("CARGO_PKG_VERSION"), "leading");
@@ -62,7 +63,7 @@ pub(crate) async fn run(
                 // After a pause, the expired Lease must be noticed before any write.
                 biased;
                 () = election.hold() => tracing::warn!("lost the lead"),
-                failure = lead(&cluster, &settings, &part) => return failure,
+                failure = lead(&cluster, &settings, &part, &mut has_led) => return failure,
             }
         }
     };
@@ -96,7 +97,7 @@ async fn first_contact(cluster: &Cluster, options: Options, metrics_port: Option
 
 /// One term. It lists everything afresh, so it starts from all that the previous leader wrote.
 /// [`snapshot::whole`] reads the same kinds once.
-async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(), ApiError> {
+async fn lead(cluster: &Cluster, settings: &Settings, part: &Part, has_led: &mut bool) -> Result<(), ApiError> {
     let mut watches = Watches::new(cluster, Snapshot::default())
         .with::<Service>()
         .with::<EndpointSlice>()
@@ -108,7 +109,14 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part) -> Result<(),
         .with::<BgpPeer>()
         .with::<NodeReport>()
         .with_metallb();
-    watches.changed().await?;
+    // What is missing at the start is a mistake in the install. What goes missing later may be on its way back.
+    while let Err(error) = watches.changed().await {
+        if !*has_led {
+            return Err(error);
+        }
+        tracing::warn!(%error, "cannot plan yet");
+    }
+    *has_led = true;
     let events = Events::start(cluster.client.clone());
     let mut writer = StatusWriter::new(cluster.client.clone(), events.clone(), Role::Controller);
     let mut moves = Moves::new(events.clone(), watches.snapshot());

@@ -26,7 +26,8 @@ impl Moves {
     }
 
     fn follow(&mut self, snapshot: &Snapshot, publish: bool) {
-        let (lan, before) = (Lan::of(snapshot), std::mem::take(&mut self.holders));
+        let lan = Lan::of(snapshot);
+        let before = std::mem::take(&mut self.holders);
         for service in snapshot.services.values() {
             let Some(assignment) = service.assignment().filter(|assignment| assignment.l2) else { continue };
             for &address in &assignment.addresses {
@@ -40,7 +41,8 @@ impl Moves {
                 if !publish || known.is_some_and(|known| known == node) {
                     continue;
                 }
-                let (pool, link) = (&assignment.pool, &holding.link);
+                let pool = &assignment.pool;
+                let link = &holding.link;
                 let standbys = if holding.standbys.is_empty() { "none".into() } else { text::join(&holding.standbys) };
                 let (reason, what) = match known {
                     None => ("Announced", format!("is held by {node} on {link}")),

@@ -10,9 +10,11 @@ pub(crate) use options::Options;
 use std::future::pending;
 use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use axum::routing::MethodRouter;
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_cluster::{Cluster, Watches};
@@ -27,7 +29,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
 use crate::commands::output;
-use crate::metrics::{Access, scrape};
+use crate::metrics::{Access, Samples, scrape};
 use crate::{connection, shutdown};
 use publisher::Publisher;
 use table::{Row, Table};
@@ -89,7 +91,7 @@ impl Edge {
         let proxy = Proxy::start(settings)
             .map_err(|error| anyhow!("cannot start the proxy ({error}): lower --threads, or raise ulimit -n"))?;
         let ready = watch::Sender::new(false);
-        let metrics = options.metrics.serve(probes::routes(ready.subscribe()), scrape(proxy.metrics()));
+        let metrics = options.metrics.serve(probes::routes(ready.subscribe()), metrics_page(proxy.metrics()));
         let addresses =
             if options.advertise.is_empty() { options.services().listen } else { options.advertise.clone() };
         Ok(Self {
@@ -180,8 +182,8 @@ impl Edge {
     }
 
     fn announce(&self, bindings: &[Binding]) {
-        let (open, limits) =
-            (bindings.iter().filter(|binding| **binding == Binding::Open).count(), self.proxy.limits());
+        let open = bindings.iter().filter(|binding| **binding == Binding::Open).count();
+        let limits = self.proxy.limits();
         let line = format!(
             "{}: {open} of {} open, for up to {} TCP connections and {} UDP flows",
             values::READY_LINE,
@@ -201,6 +203,14 @@ impl Edge {
             sleep(Duration::from_millis(20)).await;
         }
     }
+}
+
+fn metrics_page(metrics: moorlb_edge::Metrics) -> MethodRouter {
+    scrape(move || {
+        let mut samples = Samples::default();
+        metrics.read(|metric, labels, value| samples.set(metric, labels, value));
+        vec![Arc::new(samples)]
+    })
 }
 
 /// Waits for ever on a source that is not in use.

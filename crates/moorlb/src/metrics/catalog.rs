@@ -1,32 +1,14 @@
-//! Every metric of the controller and the agent. Names and labels are a public interface: they can only grow.
+//! Every metric of the controller and the agent.
 
-use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
-
-#[derive(Debug)]
-pub(crate) struct Metric {
-    /// Without the `moorlb_` in front, or a counter's `_total`.
-    pub(crate) name: &'static str,
-    pub(crate) kind: MetricType,
-    pub(crate) labels: &'static [&'static str],
-    pub(crate) help: &'static str,
-}
-
-macro_rules! catalog {
-    ($list:ident: $($constant:ident = $kind:ident $name:literal [$($label:ident),*] $help:literal;)+) => {
-        $(pub(crate) const $constant: Metric =
-            Metric { name: $name, kind: $kind, labels: &[$(stringify!($label)),*], help: $help };)+
-        #[cfg(test)]
-        pub(crate) const $list: &[Metric] = &[$($constant),+];
-    };
-}
+use moorlb_net::metrics;
 
 // Prometheus gives every target labels named namespace, service and often node, and would rename ours.
 
-catalog! { PROCESS:
+metrics! { PROCESS:
     BUILD = Gauge "build_info" [version] "Always 1.";
 }
 
-catalog! { CONTROLLER:
+metrics! { CONTROLLER:
     LEADER = Gauge "controller_leader" [] "Whether this replica leads. Only the leader has the metrics below.";
     CONTROLLER_SYNC = Histogram "controller_sync_duration_seconds" [] "Time to plan every Service's addresses.";
     SERVICE_READY = Gauge "service_ready" [service_namespace, service_name, reason]
@@ -38,7 +20,7 @@ catalog! { CONTROLLER:
     NODE_FINDING = Gauge "node_finding" [node_name, reason] "1 for each thing on a host that can stop traffic.";
 }
 
-catalog! { AGENT:
+metrics! { AGENT:
     AGENT_SYNC = Histogram "agent_sync_duration_seconds" [] "Time to plan a change and make the kernel match it.";
     FRONTENDS = Gauge "agent_frontends" [node_name] "Combinations of address, protocol and port that it forwards.";
     HOLDER = Gauge "l2_holder" [node_name, address] "1 for each address that this node answers ARP or NDP for.";

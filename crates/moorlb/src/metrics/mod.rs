@@ -8,8 +8,9 @@ mod connections;
 mod page;
 mod server;
 
-pub(crate) use page::Samples;
-pub(crate) use server::scrape;
+#[cfg(test)]
+pub(crate) use page::prometheus_type;
+pub(crate) use page::{Samples, scrape};
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -20,11 +21,11 @@ use clap::Args;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use moorlb_cluster::{Cluster, Watches};
+use moorlb_net::metric::Metric;
 use moorlb_plan::Snapshot;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use access::Readers;
-use catalog::Metric;
 
 /// Far longer than the slowest load of the rules, since the price of a wrong verdict is a restart.
 const STALL: Duration = Duration::from_secs(120);
@@ -96,7 +97,8 @@ impl Access {
     /// For a process that does not always watch the nodes, as a controller on standby.
     pub(crate) fn follow_nodes(&self, cluster: &Cluster) {
         if self.0.is_some() {
-            let (access, mut nodes) = (self.clone(), Watches::new(cluster, Snapshot::default()).with::<Node>());
+            let access = self.clone();
+            let mut nodes = Watches::new(cluster, Snapshot::default()).with::<Node>();
             tokio::spawn(async move {
                 // A refusal is for the process's own watches to report.
                 while nodes.changed().await.is_ok() {
@@ -110,7 +112,8 @@ impl Access {
 impl Metrics {
     pub(crate) fn start(options: &Options) -> Self {
         let metrics = Self { port: options.metrics_address.map(server::Address::port), ..Self::default() };
-        Self { access: options.serve(server::probes(&metrics), scrape(metrics.clone())), ..metrics }
+        let scraped = metrics.clone();
+        Self { access: options.serve(server::probes(&metrics), scrape(move || scraped.samples())), ..metrics }
     }
 
     /// The process is not ready until the new part is. `syncs` names its histogram.
@@ -119,6 +122,17 @@ impl Metrics {
         let part = Part { served: self.port.is_some(), syncs: (syncs, histogram), state: Arc::default() };
         lock(&self.parts).push(part.clone());
         part
+    }
+
+    fn samples(&self) -> Vec<Arc<Samples>> {
+        let mut process = Samples::default();
+        process.set(&catalog::BUILD, &[env!("CARGO_PKG_VERSION")], 1);
+        let parts = lock(&self.parts);
+        for part in parts.iter() {
+            process.add_histogram(part.syncs.0, part.syncs.1.clone());
+        }
+        let published = parts.iter().map(|part| lock(&part.state).samples.clone());
+        std::iter::once(Arc::new(process)).chain(published).collect()
     }
 
     fn is_ready(&self) -> bool {

@@ -2,17 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{MethodRouter, get};
+use moorlb_net::metric::{Kind, Metric};
 use prometheus_client::collector::Collector;
+use prometheus_client::encoding::text::encode;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 
-use super::catalog::{self, Metric};
-use super::{Metrics, lock};
-
-/// By the metric's name, then by the values of its labels.
 #[derive(Debug, Default)]
-pub(crate) struct Samples(BTreeMap<&'static str, (&'static Metric, Series)>);
+pub(crate) struct Samples {
+    /// By the metric's name, then by the values of its labels.
+    values: BTreeMap<&'static str, (&'static Metric, Series)>,
+    histograms: Vec<(&'static Metric, Histogram)>,
+}
 
 type Series = BTreeMap<Vec<String>, u64>;
 
@@ -22,18 +29,25 @@ impl Samples {
         debug_assert_eq!(labels.len(), metric.labels.len(), "{}", metric.name);
         // The encoder writes label values as they are.
         let escape = |text: &&str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let (_, series) = self.0.entry(metric.name).or_insert_with(|| (metric, Series::new()));
+        let (_, series) = self.values.entry(metric.name).or_insert_with(|| (metric, Series::new()));
         series.insert(labels.iter().map(escape).collect(), value.try_into().unwrap_or(0));
     }
 
+    pub(super) fn add_histogram(&mut self, metric: &'static Metric, histogram: Histogram) {
+        self.histograms.push((metric, histogram));
+    }
+
     fn encode(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
-        for (metric, series) in self.0.values() {
-            let mut family = encoder.encode_descriptor(metric.name, metric.help, None, metric.kind)?;
+        for (metric, histogram) in &self.histograms {
+            histogram.encode(encoder.encode_descriptor(metric.name, metric.help, None, MetricType::Histogram)?)?;
+        }
+        for (metric, series) in self.values.values() {
+            let mut family = encoder.encode_descriptor(metric.name, metric.help, None, prometheus_type(metric.kind))?;
             for (values, value) in series {
                 let labels: Vec<_> = metric.labels.iter().copied().zip(values.iter().map(String::as_str)).collect();
                 match metric.kind {
                     _ if labels.is_empty() => family.encode_gauge(value)?,
-                    MetricType::Counter => {
+                    Kind::Counter => {
                         family.encode_family(&labels)?.encode_counter::<[(&str, &str); 0], _, u64>(value, None)?;
                     }
                     _ => family.encode_family(&labels)?.encode_gauge(value)?,
@@ -44,18 +58,38 @@ impl Samples {
     }
 }
 
-impl Collector for Metrics {
+/// Encodes what a function returns at each scrape.
+struct Source<F>(F);
+
+impl<F: Fn() -> Vec<Arc<Samples>> + Send + Sync + 'static> Collector for Source<F> {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let mut process = Samples::default();
-        process.set(&catalog::BUILD, &[env!("CARGO_PKG_VERSION")], 1);
-        process.encode(&mut encoder)?;
-        let parts = lock(&self.parts).clone();
-        for part in parts {
-            let (metric, histogram) = &part.syncs;
-            histogram.encode(encoder.encode_descriptor(metric.name, metric.help, None, metric.kind)?)?;
-            let samples = lock(&part.state).samples.clone();
-            samples.encode(&mut encoder)?;
-        }
-        Ok(())
+        self.0().iter().try_for_each(|samples| samples.encode(&mut encoder))
     }
+}
+
+impl<F> fmt::Debug for Source<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Source")
+    }
+}
+
+pub(crate) fn prometheus_type(kind: Kind) -> MetricType {
+    match kind {
+        Kind::Counter => MetricType::Counter,
+        Kind::Gauge => MetricType::Gauge,
+        Kind::Histogram => MetricType::Histogram,
+    }
+}
+
+/// Answers with what `read` returns at that moment.
+pub(crate) fn scrape(read: impl Fn() -> Vec<Arc<Samples>> + Send + Sync + 'static) -> MethodRouter {
+    let mut registry = Registry::with_prefix("moorlb");
+    registry.register_collector(Box::new(Source(read)));
+    let registry = Arc::new(registry);
+    get(async move || {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = encode(&mut text, &registry);
+        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    })
 }

@@ -4,22 +4,19 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::Router;
 use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
 use axum::routing::{MethodRouter, get};
-use prometheus_client::collector::Collector;
-use prometheus_client::encoding::text::encode;
-use prometheus_client::registry::Registry;
+use backon::Retryable;
+use moorlb_cluster::retry;
 use tokio::net::TcpListener;
 
 use super::Metrics;
 use super::access::Readers;
 use super::connections::{self, Sites};
 
-const RETRY: Duration = Duration::from_secs(2);
 const REFUSAL: &str = "only private, node and pod addresses may read this; --metrics-allow adds others\n";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,32 +64,16 @@ impl Address {
     }
 }
 
-/// Answers with what the collector has at that moment.
-pub(crate) fn scrape(collector: impl Collector) -> MethodRouter {
-    let mut registry = Registry::with_prefix("moorlb");
-    registry.register_collector(Box::new(collector));
-    let registry = Arc::new(registry);
-    get(async move || {
-        let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = encode(&mut text, &registry);
-        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
-    })
-}
-
 /// Waits for the address if it is taken.
-async fn listen(address: Address) -> TcpListener {
-    let mut warned = false;
-    loop {
-        match address.bind().await {
-            Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut warned, true) => {
-                tracing::warn!(%error, "cannot serve metrics; trying again. Free the port, or change --metrics-address");
-            }
-            Err(_) => {}
+async fn listen(address: Address) -> io::Result<TcpListener> {
+    let mut has_warned = false;
+    let warn = |error: &io::Error, _| {
+        if !has_warned {
+            tracing::warn!(%error, "cannot serve metrics; trying again. Free the port, or change --metrics-address");
         }
-        tokio::time::sleep(RETRY).await;
-    }
+        has_warned = true;
+    };
+    (|| address.bind()).retry(retry::BACKOFF).notify(warn).await
 }
 
 /// The probes tell nothing, and are for anyone: a load balancer in front of an edge has a public address.
@@ -101,7 +82,9 @@ pub(super) async fn serve(address: Address, probes: Router, page: MethodRouter, 
         for_readers: probes.clone().route("/metrics", page),
         for_strangers: probes.route("/metrics", get(async || (StatusCode::FORBIDDEN, REFUSAL))),
     };
-    connections::serve(listen(address).await, sites, readers).await
+    if let Ok(listener) = listen(address).await {
+        connections::serve(listener, sites, readers).await;
+    }
 }
 
 pub(super) fn probes(metrics: &Metrics) -> Router {

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod credentials;
+mod disruptions;
 mod escapes;
 mod proxies;
 mod relay;
@@ -43,5 +44,16 @@ fn reading() {
         unreadable::an_unreadable_pool_costs_only_itself_and_is_named,
         unreadable::an_unreadable_nodes_pool_admits_no_newcomer,
         unreadable::flaws_that_change_no_decision_cost_nothing,
+    ]);
+}
+
+#[test]
+fn riding_out() {
+    let lab = Lab::builder(binary()).nodes(1).kube_proxy(KubeProxy::None).start();
+    lab.start_run(lab.node(0), &[]);
+    lab.run_cases(cases![
+        disruptions::the_crd_of_the_reports_may_go_and_come_back,
+        // Last, since the node keeps its new address.
+        disruptions::a_node_that_changes_its_address_answers_on_the_new_one,
     ]);
 }

@@ -10,6 +10,7 @@ use moorlb_plan::assign::{self, Inputs};
 use moorlb_plan::delivery::Viewpoint;
 use moorlb_plan::metallb::Translated;
 use moorlb_plan::model::{Node, Service, Slice};
+use moorlb_plan::pools::Pools;
 use moorlb_plan::{Key, Settings, Snapshot, bgp, edge, l2, steer};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -98,11 +99,31 @@ fn snapshot(objects: &Value) -> Snapshot {
 
 #[test]
 fn a_damaged_object_gets_a_reason_and_disturbs_no_other_service() {
+    plan_damaged(objects(), 3000);
+}
+
+#[test]
+fn a_damaged_pool_named_nodes_admits_only_the_nodes_that_it_covers() {
+    for range in ["192.0.2.240-192.0.2.250", "192.0.2.0/28", "no range"] {
+        let mut objects = objects();
+        objects["pools"] = json!([{"metadata": {"name": "nodes"}, "spec": {"addresses": [range]}}]);
+        plan_damaged(objects, 100);
+    }
+}
+
+/// A pool named `nodes` governs the bystander: if it is invalid or leaves out the node, the bystander gets nothing.
+fn admits_the_node(snapshot: &Snapshot) -> bool {
+    let address = snapshot.nodes["n1"].internal[0];
+    let pools = Pools::check(snapshot);
+    pools.get("nodes").is_none_or(|pool| pool.fault.is_none() && (pool.ranges.is_empty() || pool.contains(address)))
+}
+
+fn plan_damaged(objects: Value, count: usize) {
     let (settings, unconfirmed, bystander) = (Settings::default(), BTreeMap::new(), Key::new("other", "bystander"));
     let mut untouched = service("bystander", json!({"moorlb.io/pool": "nodes"}));
     (untouched["metadata"]["namespace"], untouched["spec"]["ports"][0]["port"]) = (json!("other"), json!(4433));
     let untouched = Service::from(serde_json::from_value::<core::Service>(untouched).unwrap());
-    mutate::json(objects(), 3000, |objects| {
+    mutate::json(objects, count, |objects| {
         let mut snapshot = snapshot(objects);
         snapshot.reports.entry("n1".into()).or_default();
         snapshot.services.insert(bystander.clone(), untouched.clone());
@@ -113,9 +134,10 @@ fn a_damaged_object_gets_a_reason_and_disturbs_no_other_service() {
             unconfirmed: &unconfirmed,
             trace: None,
         });
-        // Damage can rename the pool to "nodes", and that pool is meant to govern the bystander.
-        let is_governed = snapshot.pools.values().any(|pool| pool.name == "nodes");
-        assert!(is_governed || plan.services[&bystander].ingress.addresses == snapshot.nodes["n1"].internal);
+        let is_admitted = admits_the_node(&snapshot);
+        let expected = if is_admitted { snapshot.nodes["n1"].internal.clone() } else { Vec::new() };
+        assert_eq!(plan.services[&bystander].ingress.addresses, expected);
+        assert!(is_admitted || !plan.services[&bystander].reason.is_ready());
         for (key, decision) in plan.services {
             assert!(!decision.message.is_empty(), "{key} has {:?} and no message", decision.reason);
             snapshot.services.get_mut(&key).unwrap().status.assignment = Some(decision.assignment);
@@ -124,7 +146,7 @@ fn a_damaged_object_gets_a_reason_and_disturbs_no_other_service() {
         let (node, links) = (&snapshot.nodes["n1"], Links::default());
         let viewpoint = Viewpoint { node, listeners: &[], silent: &BTreeSet::new(), answering: &[].into() };
         let delivery = steer::plan(&snapshot, viewpoint, &links, &steer::Prober::default()).delivery;
-        assert!(is_governed || delivery.routes.keys().any(|frontend| frontend.port.number == 4433));
+        assert_eq!(delivery.routes.keys().any(|frontend| frontend.port.number == 4433), is_admitted);
         l2::duties(&snapshot, node, &links);
         bgp::plan(&snapshot, node);
         edge::plan(&snapshot, &edge::Settings { listen: vec![[127, 0, 0, 1].into()], ..Default::default() });

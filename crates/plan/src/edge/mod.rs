@@ -89,7 +89,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot, settings: &Settings) -> Plan<'a> {
             }
         }
     }
-    plan.entries.sort_by_key(|entry| (entry.standing(), entry.service.seniority()));
+    plan.entries.sort_by_key(|entry| (entry.precedence(), entry.service.seniority()));
     plan
 }
 
@@ -138,7 +138,7 @@ impl<'a> Context<'a, '_> {
 impl Entry<'_> {
     /// What the status recorded, so that a restarted edge gives each port back to its holder: it had the port (0),
     /// nothing is known (1), or it was refused the port (2).
-    fn standing(&self) -> u8 {
+    fn precedence(&self) -> u8 {
         let status = &self.service.status;
         let recorded = status.ingress.ports.iter().find(|(port, _)| Some(*port) == self.port);
         match recorded {

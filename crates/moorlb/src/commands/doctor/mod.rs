@@ -81,7 +81,8 @@ fn unreadable((object, cause): (String, String)) -> Finding {
 
 impl Severity {
     fn finding(self, reason: &str, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
-        let (message, remedy) = (message.into(), remedy.into());
+        let message = message.into();
+        let remedy = remedy.into();
         Finding { severity: self, reason: reason.to_owned(), nodes: Vec::new(), message, remedy }
     }
 
@@ -99,8 +100,8 @@ fn as_text(diagnosis: &Diagnosis) -> String {
         text += &format!("{label}: {}{place}\n{body}\n", output::heading(reason));
     }
     let count = |severity| diagnosis.findings.iter().filter(|finding| finding.severity == severity).count();
-    let (errors, warnings) =
-        (text::count(count(Severity::Error), "error"), text::count(count(Severity::Warning), "warning"));
+    let errors = text::count(count(Severity::Error), "error");
+    let warnings = text::count(count(Severity::Warning), "warning");
     let nodes = text::count(diagnosis.nodes, "node");
     text + &format!("Checked the cluster and {} of {nodes}: {errors}, {warnings}.\n", diagnosis.inspected)
 }

@@ -15,7 +15,7 @@ use tokio::net::{TcpStream, UdpSocket};
 
 use super::facts::Facts;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 64;
 /// Of addresses, and again of endpoints.
 const MOST_ATTEMPTS: usize = 256;
@@ -66,10 +66,13 @@ impl Outcome {
 }
 
 pub(super) async fn run(facts: &Facts) -> Probe {
-    let (service, endpoints) = (&facts.service, Endpoints::of(&facts.snapshot));
-    let (mut fronts, mut backs) = (Vec::new(), Vec::new());
+    let service = &facts.service;
+    let endpoints = Endpoints::of(&facts.snapshot);
+    let mut fronts = Vec::new();
+    let mut backs = Vec::new();
     for port in &service.ports {
-        let (protocol, number) = (port.port.protocol, port.port.number);
+        let protocol = port.port.protocol;
+        let number = port.port.number;
         fronts.extend(service.status.ingress.addresses.iter().map(|address| ((*address, number).into(), protocol)));
         let targets = endpoints.targets(service, port).into_iter().filter(|t| t.endpoint.ready || t.endpoint.draining);
         backs.extend(targets.map(|target| (target.address, protocol)));
@@ -99,7 +102,7 @@ async fn attempt(target: SocketAddr, protocol: Protocol) -> Attempt {
             }
         }
     };
-    let outcome = match tokio::time::timeout(PATIENCE, exchange).await {
+    let outcome = match tokio::time::timeout(TIMEOUT, exchange).await {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Outcome::Refused,
         Ok(Err(_)) => Outcome::Unreachable,
@@ -122,7 +125,8 @@ fn conclude(service: &Service, addresses: &[Attempt], endpoints: &[Attempt]) -> 
             .filter(|list| !list.is_empty())
     };
     let barred = |attempt: &Attempt| {
-        let (source, allowed) = (attempt.source?, service.request.allowed.as_ref()?);
+        let source = attempt.source?;
+        let allowed = service.request.allowed.as_ref()?;
         (attempt.outcome != Outcome::Answered && !allowed.iter().any(|range| range.contains(&source))).then_some(source)
     };
     let reaches_pods = endpoints.iter().any(|attempt| attempt.outcome == Outcome::Answered);

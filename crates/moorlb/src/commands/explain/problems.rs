@@ -43,7 +43,8 @@ fn controller(facts: &Facts) -> Option<Problem> {
 }
 
 fn selector(facts: &Facts) -> Option<Problem> {
-    let (namespace, name) = (facts.service.key.namespace(), facts.service.key.name());
+    let namespace = facts.service.key.namespace();
+    let name = facts.service.key.name();
     if !facts.selector.is_empty() && facts.pods.is_empty() {
         let message =
             format!("The selector {} matches no pod in namespace {namespace}.", selector_text(&facts.selector));

@@ -30,7 +30,8 @@ pub(super) fn state(facts: &Facts) -> (bool, String, String) {
 }
 
 pub(super) fn why_these_addresses(facts: &Facts) -> Option<String> {
-    let (assignment, request) = (facts.service.assignment()?, &facts.service.request);
+    let assignment = facts.service.assignment()?;
+    let request = &facts.service.request;
     let asked = request.pool.is_some() || !request.addresses.is_empty();
     if !assignment.is_on_nodes() {
         let why =

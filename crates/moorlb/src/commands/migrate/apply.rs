@@ -49,7 +49,8 @@ pub(super) async fn run(cluster: &Cluster, migration: &Migration) -> Result<()> 
 
 /// So that the pools are there before the controller first looks at a Service.
 async fn install_crds(cluster: &Cluster) -> Result<()> {
-    let (api, crds) = (cluster.all::<CustomResourceDefinition>(), moorlb_api::crds());
+    let api = cluster.all::<CustomResourceDefinition>();
+    let crds = moorlb_api::crds();
     create(api.clone(), &crds).await?;
     for name in crds.iter().map(ResourceExt::name_any) {
         let established = await_condition(api.clone(), &name, conditions::is_crd_established());

@@ -63,7 +63,8 @@ impl Survey {
     }
 
     async fn add_metallb(&self, migration: &mut Migration, theirs: &MetalLb) -> Result<(), ApiError> {
-        let (client, namespace) = (&self.cluster().client, &theirs.namespace);
+        let client = &self.cluster().client;
+        let namespace = &theirs.namespace;
         let translation = metallb::translate(&theirs.objects);
         let mut passwords = BTreeMap::new();
         for peer in &translation.peers {

@@ -87,7 +87,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     output::print(&format!("Nodes cleaned: {}\n", some(&clean)))?;
 
     objects::delete(cluster, &workloads).await?;
-    let (pods, ours) = (cluster.own::<Pod>(), ListParams::default().labels(PODS));
+    let pods = cluster.own::<Pod>();
+    let ours = ListParams::default().labels(PODS);
     // A pod on a dead node never goes.
     let is_awaited = |pod: &Pod| pod.spec.iter().flat_map(|spec| &spec.node_name).all(|node| !unclean.contains(node));
     wait(timeout, async || Ok(!read::sift(cluster, &pods, &ours, Some).await?.iter().any(is_awaited))).await?;
@@ -109,7 +110,7 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     }
     if !unclean.is_empty() {
         output::print(&format!(
-            "Not cleaned: {}. Run `moorlb cleanup` there, or reboot. Left alone, their rules soon lapse.\n",
+            "Not cleaned: {}. Run `moorlb cleanup` there, or reboot. Left alone, their rules soon expire.\n",
             text::some(&unclean)
         ))?;
     }

@@ -46,7 +46,8 @@ pub(super) async fn delete(cluster: &Cluster, manifests: &[Value]) -> Result<()>
 
 /// Deletes what the controller and the agents created as they ran.
 pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
-    let (reports, leases) = (cluster.all::<NodeReport>(), cluster.own::<Lease>());
+    let reports = cluster.all::<NodeReport>();
+    let leases = cluster.own::<Lease>();
     // A report without its Lease would hold up the next run, so the reports go first.
     for report in list(&reports).await? {
         delete_one(&reports, &report.name_any()).await?;
