@@ -42,3 +42,7 @@ fn drop_unknown_formats(schema: &mut JSONSchemaProps) {
         drop_unknown_formats(value);
     }
 }
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -7,9 +7,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Selector;
 use crate::bgp::BgpAnnouncement;
 use crate::l2::L2Announcement;
+use crate::{Selector, is_default};
 
 /// Addresses for LoadBalancer Services, who may have them, and how the network learns where they are.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -138,8 +138,4 @@ impl Default for AddressPoolSpec {
 
 fn yes() -> bool {
     true
-}
-
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

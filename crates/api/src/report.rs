@@ -42,7 +42,7 @@ pub struct NodeReportStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bypassing_cni: Option<String>,
     /// Set beside such a CNI: the agent masquerades a Service whose record asks for that.
-    #[serde(default, skip_serializing_if = "crate::pool::is_default")]
+    #[serde(default, skip_serializing_if = "crate::is_default")]
     pub can_masquerade: bool,
     /// Things about the host that can stop traffic.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

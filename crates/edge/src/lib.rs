@@ -7,6 +7,7 @@
 //! Internal to MoorLB: this crate has no stable interface.
 
 mod backend;
+mod bind;
 mod checks;
 mod counters;
 mod limits;
@@ -15,13 +16,15 @@ mod metrics;
 mod poller;
 mod proxy;
 mod route;
+mod settings;
 mod tcp;
 mod udp;
 pub mod values;
 
 pub use limits::{Limits, raise_descriptor_limit};
 pub use metrics::Metrics;
-pub use proxy::{Proxy, Settings};
+pub use proxy::Proxy;
+pub use settings::Settings;
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};

@@ -3,36 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::thread::JoinHandle;
 
 use moorlb_net::{Binding, Frontend, Mapping, Protocol};
 use tokio::sync::watch;
 
 use crate::backend::Backend;
 use crate::limits::{Admission, Budget, Limits, descriptor_limit};
-use crate::listener::{self, Frontends, Listener};
+use crate::listener::{Frontends, Listener, Update};
 use crate::metrics::Metrics;
 use crate::poller::Mailbox;
 use crate::route::{Choice, Route};
-use crate::{checks, tcp, udp};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    /// Threads for TCP.
-    pub threads: NonZeroUsize,
-    /// How long one backend may take to accept before the next is tried.
-    pub connect_timeout: Duration,
-    /// `None` leaves only the passive checks.
-    pub check_interval: Option<Duration>,
-    /// Ends a silent UDP flow whose mapping has no idle timeout.
-    pub flow_timeout: Duration,
-    pub max_flows: usize,
-    /// Left to the rest of the process, beyond what any process needs.
-    pub other_descriptors: usize,
-}
+use crate::{Settings, bind, checks, tcp, udp};
 
 /// A running proxy. Dropping it ends every connection.
 pub struct Proxy {
@@ -47,26 +30,7 @@ pub struct Proxy {
     backends: watch::Sender<Arc<[Arc<Backend>]>>,
 }
 
-/// The whole set of listeners for one thread. Dropping it tells the sender that the old ones are released.
-pub(crate) struct Update {
-    pub(crate) listeners: Arc<[Listener]>,
-    _done: mpsc::Sender<()>,
-}
-
 type Backends = BTreeMap<(Protocol, SocketAddr), Arc<Backend>>;
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            threads: thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
-            connect_timeout: Duration::from_secs(2),
-            check_interval: Some(Duration::from_secs(2)),
-            flow_timeout: Duration::from_secs(60),
-            max_flows: 16_384,
-            other_descriptors: 0,
-        }
-    }
-}
 
 impl Proxy {
     /// Starts the traffic threads, with no port open. Health checks run on the caller's Tokio runtime.
@@ -153,8 +117,8 @@ impl Proxy {
         }
         let socket = match previous {
             Some(listener) => listener.socket.clone(),
-            None if *room == 0 => return Binding::Failed(listener::NO_DESCRIPTOR.into()),
-            None => match listener::bind(mapping.frontend) {
+            None if *room == 0 => return Binding::Failed(bind::NO_DESCRIPTOR.into()),
+            None => match bind::bind(mapping.frontend) {
                 Ok(socket) => {
                     *room -= 1;
                     Arc::new(socket)

@@ -19,8 +19,8 @@ use socket2::{Socket, TcpKeepalive};
 
 use crate::Settings;
 use crate::limits::{Admission, Permit};
+use crate::listener::Update;
 use crate::poller::{Mailbox, Poller};
-use crate::proxy::Update;
 use crate::route::Route;
 use worker::Worker;
 

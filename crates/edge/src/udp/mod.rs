@@ -19,9 +19,8 @@ use socket2::{Domain, Socket, Type};
 
 use crate::counters::Refusal;
 use crate::limits::{Admission, is_local_shortage};
-use crate::listener::Listener;
+use crate::listener::{Listener, Update};
 use crate::poller::{BATCH, Inbox, Mailbox, Poller, Token};
-use crate::proxy::Update;
 use crate::route::Route;
 use crate::{Millis, Settings, millis, now};
 use flows::{Flow, FlowId, Flows, Stage};
