@@ -5,6 +5,7 @@
 mod credentials;
 mod disruptions;
 mod escapes;
+mod events;
 mod proxies;
 mod relay;
 mod restore;
@@ -40,6 +41,7 @@ fn reading() {
     lab.start_moorlb();
     lab.run_cases(cases![
         escapes::no_text_from_the_cluster_reaches_a_terminal_raw,
+        events::kubectl_shows_each_event_with_its_own_message,
         restore::everyone_follows_a_restore_of_etcd,
         unreadable::an_unreadable_pool_costs_only_itself_and_is_named,
         unreadable::an_unreadable_nodes_pool_admits_no_newcomer,
