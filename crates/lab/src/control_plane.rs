@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -47,7 +48,13 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts etcd and the API server, without waiting for the latter.
-    pub(crate) fn launch(sandbox: &Arc<Sandbox>, host: &Host, address: IpAddr, kubelets: bool) -> Self {
+    pub(crate) fn launch(
+        sandbox: &Arc<Sandbox>,
+        host: &Host,
+        address: IpAddr,
+        kubelets: bool,
+        node_ports: &RangeInclusive<u16>,
+    ) -> Self {
         let mut etcd = host.command(tool("etcd"));
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--logger=zap", "--log-level=warn"]);
         etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64").current_dir(&sandbox.dir);
@@ -82,6 +89,7 @@ impl ControlPlane {
             "--audit-policy-file=audit.yaml",
             "--audit-log-path=logs/audit.log",
         ]);
+        server.arg(format!("--service-node-port-range={}-{}", node_ports.start(), node_ports.end()));
         server.args((!kubelets).then_some("--disable-admission-plugins=ServiceAccount"));
         host.spawn("kube-apiserver", server);
 

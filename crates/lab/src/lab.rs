@@ -3,6 +3,7 @@
 mod machine;
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once};
@@ -12,7 +13,10 @@ use serde_json::json;
 
 use crate::control_plane::ControlPlane;
 use crate::sandbox::Sandbox;
-use crate::{Addresses, Api, Guest, Host, KubeProxy, Lan, Node, Pod, PodNetwork, Write, equal, eventually, lock, tool};
+use crate::wait::DEADLINE;
+use crate::{
+    Addresses, Api, Guest, Host, KubeProxy, Lan, Node, Pod, PodNetwork, Write, clients, equal, lock, tool, within,
+};
 
 /// An agent holds back its traffic counters for up to 5 s.
 const LONGER_THAN_ANY_WRITE_WAITS: Duration = Duration::from_secs(8);
@@ -33,6 +37,7 @@ pub struct Builder {
     kube_proxy: KubeProxy,
     cluster: bool,
     kubelets: bool,
+    node_ports: RangeInclusive<u16>,
     guest: Option<Guest>,
 }
 
@@ -87,6 +92,11 @@ impl Builder {
         Self { kubelets: true, ..self }
     }
 
+    /// The range that the API server takes node ports from. The default is Kubernetes' own.
+    pub fn node_ports(self, node_ports: RangeInclusive<u16>) -> Self {
+        Self { node_ports, ..self }
+    }
+
     /// Has the last node of the main LAN run a stock kernel. Commands work on it as on any node; sockets do not.
     pub fn guest(self, guest: Guest) -> Self {
         Self { guest: Some(guest), ..self }
@@ -104,8 +114,9 @@ impl Builder {
         let lan = Lan::create(&sandbox, "switch", 0, "192.0.2.0/24", "2001:db8::/64");
         let control = leaf(&sandbox, &lan, "control", CONTROL);
         // The API server starts while the rest of the network is built.
-        let control_plane =
-            self.cluster.then(|| ControlPlane::launch(&sandbox, &control, lan.addresses(CONTROL).v4, self.kubelets));
+        let launch =
+            || ControlPlane::launch(&sandbox, &control, lan.addresses(CONTROL).v4, self.kubelets, &self.node_ports);
+        let control_plane = self.cluster.then(launch);
 
         let router = Host::create(&sandbox, "router");
         router.sysctls(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
@@ -136,6 +147,7 @@ impl Builder {
         }
         let client = leaf(&sandbox, &lan, "client", CLIENT);
         let outside = leaf(&sandbox, &outside_lan, "outside", CLIENT);
+        clients::route(&router, &outside, outside_lan.addresses(CLIENT));
         if let Some(control_plane) = &control_plane {
             self.finish_cluster(control_plane, &nodes);
         }
@@ -187,6 +199,7 @@ impl Lab {
             kube_proxy: KubeProxy::None,
             cluster: true,
             kubelets: false,
+            node_ports: 30_000..=32_767,
             guest: None,
         }
     }
@@ -308,17 +321,22 @@ impl Lab {
     }
 
     /// The same without the Leases, which are how MoorLB's processes show that they live.
-    pub fn writes_of_substance(&self) -> Vec<Write> {
+    pub fn writes_without_leases(&self) -> Vec<Write> {
         self.writes().into_iter().filter(|write| write.resource != "leases").collect()
     }
 
-    /// Waits until [`Lab::writes_of_substance`] stops growing, and returns its length.
+    /// Waits until [`Lab::writes_without_leases`] stops growing, and returns its length.
     #[track_caller]
     pub fn wait_until_writes_stop(&self) -> usize {
-        eventually("the writes stop", || {
-            let before = self.writes_of_substance().len();
+        self.wait_until_writes_stop_within(DEADLINE)
+    }
+
+    #[track_caller]
+    pub fn wait_until_writes_stop_within(&self, deadline: Duration) -> usize {
+        within(deadline, "the writes stop", || {
+            let before = self.writes_without_leases().len();
             std::thread::sleep(LONGER_THAN_ANY_WRITE_WAITS);
-            equal(self.writes_of_substance().split_off(before), []).map(|()| before)
+            equal(self.writes_without_leases().split_off(before), []).map(|()| before)
         })
     }
 

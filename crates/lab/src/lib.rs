@@ -11,7 +11,7 @@
 //! ```
 //!
 //! Every link is dual-stack: `192.0.2.N` is also `2001:db8::1:N`. `192.0.2.64` and above, and `2001:db8::/112`, are
-//! left for pools. No namespace has a route out of the lab.
+//! left for pools. `outside` also has every [`Lab::numbered_client`]. No namespace has a route out of the lab.
 //!
 //! Calls block, and panic with an explanation when the lab itself fails.
 //!
@@ -35,9 +35,11 @@ mod api;
 pub mod bgp;
 mod cases;
 pub mod chaos;
+mod clients;
 mod control_plane;
 mod daemon;
 mod dial;
+mod faults;
 mod guest;
 mod host;
 mod lab;
@@ -49,6 +51,7 @@ mod product;
 mod sandbox;
 mod server;
 mod service;
+mod slice;
 pub mod stats;
 mod tools;
 mod wait;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::api::items;
 use crate::control_plane::API_CLUSTER_IP;
 use crate::{Addresses, Api, Daemon, Host, Link, tool};
 
@@ -70,6 +71,13 @@ impl Node {
     /// What its agent is given as `--state-dir`.
     pub fn state_dir(&self) -> &Path {
         &self.state_dir
+    }
+
+    /// How many elements all the sets and maps of MoorLB's tables have.
+    pub fn nft_elements(&self) -> usize {
+        let ruleset = self.try_sh("nft --json list ruleset").json();
+        let sets = items(&ruleset["nftables"]).iter().flat_map(|object| [&object["set"], &object["map"]]);
+        sets.filter(|set| set["table"] == "moorlb").map(|set| items(&set["elem"]).len()).sum()
     }
 
     /// Address `number` of the node's pod ranges: 0 is the overlay device's, 1 the bridge's, the rest are pods'.
@@ -151,7 +159,7 @@ impl Node {
     }
 
     /// Creates the Node object, as a kubelet would.
-    pub(crate) fn register(&self, api: &Api) {
+    pub fn register(&self, api: &Api) {
         let name = self.name();
         let [v4, v6] = self.addresses().both().map(|ip| json!({"type": "InternalIP", "address": ip}));
         api.create(&json!({

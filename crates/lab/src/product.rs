@@ -82,6 +82,11 @@ impl Lab {
         self.start_on_node(node, Account::Agent, "agent", args)
     }
 
+    /// What [`Lab::start_agent`] runs, for a case that changes its environment.
+    pub fn agent_command(&self, node: &Node) -> Command {
+        self.node_command(node, Account::Agent, "agent")
+    }
+
     /// Starts `moorlb run` on a node.
     pub fn start_run(&self, node: &Node, args: &[&str]) -> Daemon {
         self.start_on_node(node, Account::Both, "run", args)
@@ -178,8 +183,14 @@ impl Lab {
     }
 
     fn start_on_node(&self, node: &Node, account: Account, subcommand: &str, args: &[&str]) -> Daemon {
-        let mut command = self.moorlb_command(node, account);
-        command.args([subcommand, "--node-name", node.name(), "--state-dir"]).arg(node.state_dir()).args(args);
+        let mut command = self.node_command(node, account, subcommand);
+        command.args(args);
         node.spawn("moorlb", command)
+    }
+
+    fn node_command(&self, node: &Node, account: Account, subcommand: &str) -> Command {
+        let mut command = self.moorlb_command(node, account);
+        command.args([subcommand, "--node-name", node.name(), "--state-dir"]).arg(node.state_dir());
+        command
     }
 }

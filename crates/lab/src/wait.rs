@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// Generous, because labs run side by side on small machines.
-const PATIENCE: Duration = Duration::from_secs(40);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(40);
 
 /// The result of one look at a condition: a `bool`, an `Option`, or a `Result` whose error is shown on failure.
 pub trait Check {
@@ -16,7 +16,7 @@ pub trait Check {
 /// Looks until the check passes, and returns its value.
 #[track_caller]
 pub fn eventually<C: Check>(what: &str, check: impl FnMut() -> C) -> C::Value {
-    within(PATIENCE, what, check)
+    within(DEADLINE, what, check)
 }
 
 /// [`eventually`] with a deadline of its own. Only a look that began after the deadline can fail it.

@@ -38,7 +38,7 @@ pub(super) enum Fault {
     CompactEtcd,
 }
 
-/// Mostly short. A long run also has faults that outlast the Leases and the standbys' patience.
+/// Mostly short. A long run also has faults that outlast the Leases and the standbys' timeouts.
 pub(super) fn length(random: &mut StdRng, run: Duration) -> Duration {
     let long = random.random_ratio(1, 15) && run > Duration::from_secs(300);
     Duration::from_secs_f64(random.random::<f64>() * if long { 75.0 } else { 4.0 })

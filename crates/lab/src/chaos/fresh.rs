@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aya::maps::{HashMap, Map, MapData, MapInfo};
 
-use super::settled::PATIENCE;
+use super::settled::DEADLINE;
 use crate::api::items;
 use crate::{Lab, Must, Node, equal, within};
 
@@ -18,7 +18,7 @@ const HISTORY: std::ops::Range<usize> = 8..56;
 /// Cleans each node in turn, and expects a new agent to arrive at the rules and maps that the old one had.
 pub(super) fn compare(lab: &Lab) {
     let all = || Vec::from_iter(lab.nodes().iter().map(|node| state(lab, node)));
-    let survived = within(PATIENCE, "the kernels stop changing", || {
+    let survived = within(DEADLINE, "the kernels stop changing", || {
         let before = all();
         sleep(STEADY);
         (all() == before).then_some(before)
@@ -32,7 +32,7 @@ pub(super) fn compare(lab: &Lab) {
         let cleanup = lab.cleanup(node);
         assert!(cleanup.success() && rules(node).is_empty(), "cleanup failed on {}: {cleanup:?}", node.name());
         agent.start();
-        within(PATIENCE, &format!("{} has the kernel of a fresh start", node.name()), || {
+        within(DEADLINE, &format!("{} has the kernel of a fresh start", node.name()), || {
             equal(Vec::from_iter(survived.symmetric_difference(&state(lab, node)).take(20).cloned()), [""; 0])
         });
     }

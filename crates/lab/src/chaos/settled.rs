@@ -8,15 +8,15 @@ use crate::api::{items, text};
 use crate::{Lab, Service, equal, within};
 
 /// TCP backs off for long during an outage, and so the agents' watches can.
-pub(super) const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const DEADLINE: Duration = Duration::from_secs(120);
 
 pub(super) fn check(scene: &Scene, churned: &[(Service, u16)]) {
     let lab = &scene.lab;
     let services = || scene.open.iter().chain(&scene.guarded).chain(churned);
-    within(PATIENCE, "every Service answers on every address, or waits for a port", || {
+    within(DEADLINE, "every Service answers on every address, or waits for a port", || {
         services().try_for_each(|(service, port)| answers(lab, service, *port))
     });
-    within(PATIENCE, "every pool address has one holder, and no other address has one", || {
+    within(DEADLINE, "every pool address has one holder, and no other address has one", || {
         let is_node = |ip: &_| lab.nodes().iter().any(|node| node.addresses().both().contains(ip));
         let floating = services().flat_map(|(service, _)| service.addresses()).filter(|ip| !is_node(ip));
         let mut holders = BTreeMap::new();

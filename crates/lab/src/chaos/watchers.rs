@@ -10,7 +10,7 @@ use super::{HOST_PORT, Scene};
 use crate::api::{items, text};
 use crate::{Host, Lab, Service, Value};
 
-const PATIENCE: Duration = Duration::from_millis(150);
+const TIMEOUT: Duration = Duration::from_millis(150);
 
 /// A watcher ends early only by panicking.
 pub(super) fn start<'scope>(
@@ -42,7 +42,7 @@ pub(super) fn start<'scope>(
         }),
         scope.spawn(move || {
             for target in each(hosts) {
-                let answer = lab.client().dial(target).timeout(PATIENCE).fetch_tcp();
+                let answer = lab.client().dial(target).timeout(TIMEOUT).fetch_tcp();
                 assert!(
                     answer.as_ref().map_or(true, |answer| answer.server == "host"),
                     "{target} is captured: {answer:?}"
@@ -65,7 +65,7 @@ fn frontends(services: &[(Service, u16)]) -> Vec<SocketAddr> {
 
 /// Who answers over TCP and over UDP.
 fn servers(from: &Host, target: SocketAddr) -> Vec<String> {
-    let dial = from.dial(target).timeout(PATIENCE);
+    let dial = from.dial(target).timeout(TIMEOUT);
     [dial.fetch_tcp(), dial.fetch_udp()].into_iter().flatten().map(|answer| answer.server).collect()
 }
 

@@ -92,7 +92,7 @@ pub(crate) fn each_fault_is_named_and_leaves_the_good_peering_alone(lab: &Lab) {
 
     let before = lab.wait_until_writes_stop();
     rest_of(accept(&silent));
-    assert_eq!(lab.writes_of_substance().split_off(before), [], "retries that fail alike write nothing");
+    assert_eq!(lab.writes_without_leases().split_off(before), [], "retries that fail alike write nothing");
 
     assert_eq!(establishments(lab, "router"), peerings);
     assert!(web.condition().ready);

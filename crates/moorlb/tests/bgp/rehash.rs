@@ -9,7 +9,7 @@ use moorlb_lab::{Connection, Finally, Lab, Service, equal, eventually};
 use crate::support::*;
 
 /// For a connection that has to retransmit its way through a rehash on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn wait_for_direct_return(service: &Service) {
     service.wait_for_condition("it forwards directly", |ready| {
@@ -20,7 +20,7 @@ fn wait_for_direct_return(service: &Service) {
 /// Enough for every pair of entry node and pod.
 fn connect(lab: &Lab, addresses: &[IpAddr]) -> Vec<Connection> {
     let open = |address: &IpAddr| {
-        let connection = lab.outside().dial((*address, PORT)).timeout(PATIENCE).tcp().unwrap();
+        let connection = lab.outside().dial((*address, PORT)).timeout(TIMEOUT).tcp().unwrap();
         assert_eq!(connection.answer.client, lab.outside_addresses().like(*address));
         connection
     };

@@ -21,7 +21,7 @@ fn entry(lab: &Lab) -> [SocketAddr; 2] {
 
 fn socket(lab: &Lab, target: SocketAddr, kind: Type, protocol: Option<Protocol>) -> Socket {
     let socket = lab.client().enter(|| Socket::new(Domain::for_address(target), kind, protocol)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 
@@ -31,7 +31,7 @@ pub(super) fn no_ttl_hides_the_client(lab: &Lab) {
         for (ttl, kind) in (3..=9).flat_map(|ttl| [(ttl, Type::STREAM), (ttl, Type::DGRAM)]) {
             let (mut socket, mut reply) = (socket(lab, target, kind, None), [0; 256]);
             if target.is_ipv4() { socket.set_ttl_v4(ttl) } else { socket.set_unicast_hops_v6(ttl) }.unwrap();
-            socket.connect_timeout(&target.into(), PATIENCE).unwrap();
+            socket.connect_timeout(&target.into(), TIMEOUT).unwrap();
             socket.send(b"x").unwrap();
             let length = socket.read(&mut reply).unwrap();
             let seen = Answer::parse(&reply[..length]).unwrap().0.client;
@@ -64,10 +64,10 @@ pub(super) fn no_order_of_fragments_hides_the_client(lab: &Lab) {
 pub(super) fn a_long_chain_of_headers_does_not_hide_the_client(lab: &Lab) {
     let [_, target] = entry(lab);
     let raw = socket(lab, target, Type::RAW, Some(IPPROTO_RAW.into()));
-    let seen_behind = |headers: usize, patience| {
+    let seen_behind = |headers: usize, timeout| {
         let listener = UdpSocket::from(socket(lab, target, Type::DGRAM, None));
         listener.connect(target).unwrap();
-        listener.set_read_timeout(Some(patience)).unwrap();
+        listener.set_read_timeout(Some(timeout)).unwrap();
         let whole = datagram(listener.local_addr().unwrap(), target, b"x");
         let (mut ip, udp) = Ipv6Header::from_slice(&whole).unwrap();
         let padding = |left| [if left == 0 { IpNumber::UDP.0 } else { OPTIONS.0 }, 0, 1, 4, 0, 0, 0, 0];
@@ -77,7 +77,7 @@ pub(super) fn a_long_chain_of_headers_does_not_hide_the_client(lab: &Lab) {
         let mut reply = [0; 256];
         listener.recv(&mut reply).ok().map(|length| Answer::parse(&reply[..length]).unwrap().0.client)
     };
-    assert_eq!(seen_behind(1, PATIENCE), Some(lab.client_addresses().v6));
+    assert_eq!(seen_behind(1, TIMEOUT), Some(lab.client_addresses().v6));
     assert_eq!(seen_behind(4, Duration::from_secs(1)), None);
 }
 

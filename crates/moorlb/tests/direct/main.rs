@@ -3,9 +3,14 @@
 // Helpers that are not `#[test]` functions are test code all the same.
 #![allow(clippy::unwrap_used)]
 
+mod affinity;
+mod churn;
+mod deletions;
 mod disguise;
+mod explained;
 mod fallback;
 mod paths;
+mod routed;
 mod survival;
 mod upkeep;
 
@@ -20,7 +25,7 @@ use moorlb_lab::{Finally, cases, equal, eventually};
 const PORT: u16 = 9012;
 const TARGET: u16 = 9011;
 /// For a connection that has to retransmit its way through a failover on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[test]
 fn on_a_routed_network() {
@@ -33,6 +38,12 @@ fn on_a_routed_network() {
         paths::a_forward_hook_rule_still_blocks,
         paths::large_replies_and_datagrams_get_through,
         paths::the_nodes_own_connections_are_not_captured,
+        affinity::clients_keep_their_pods_when_pods_are_added_and_the_path_then_changes,
+        affinity::clients_that_came_by_nat_keep_their_pods_too,
+        affinity::every_node_and_path_chooses_the_same_pod,
+        affinity::idle_clients_spread_over_new_pods_after_the_timeout,
+        churn::no_connection_is_refused_while_pods_change_readiness,
+        churn::a_link_that_cilium_left_behind_changes_no_service,
         disguise::a_long_chain_of_headers_does_not_hide_the_client,
         disguise::no_ttl_hides_the_client,
         disguise::no_order_of_fragments_hides_the_client,
@@ -56,6 +67,10 @@ fn on_an_overlay_network() {
 #[test]
 fn connections_survive() {
     start(builder().nodes(4)).run_cases(cases![
+        deletions::of_the_node_reports,
+        deletions::of_the_node_reports_crd,
+        deletions::of_the_holders_node_object,
+        deletions::of_each_nodes_qdisc,
         survival::scaling_draining_restarts_and_changes_of_mode,
         survival::the_holders_death,
         survival::a_scale_up_and_then_the_holders_death,
@@ -66,6 +81,10 @@ fn connections_survive() {
 fn where_direct_return_cannot_work() {
     start(builder().nodes(2).remote_nodes(1)).run_cases(cases![
         fallback::a_node_on_another_subnet_is_reached_by_nat,
+        routed::a_node_that_announces_nothing_is_no_obstacle,
+        explained::in_random_scenes,
+        explained::for_udp_on_a_link_with_an_ingress_qdisc,
+        explained::when_a_pods_node_is_dead,
         fallback::a_switch_that_checks_source_addresses_means_nat,
         fallback::a_node_without_ebpf_means_nat,
     ]);
@@ -111,7 +130,7 @@ fn direct(service: &Service, addresses: usize) -> Vec<SocketAddr> {
 fn survey(client: &Host, target: SocketAddr, count: usize) -> Result<BTreeMap<String, BTreeSet<IpAddr>>, String> {
     let fetch = || -> Result<Answer, Failure> {
         let (stream, mut greeting) = (TcpStream::connect_timeout(&target, Duration::from_secs(3))?, Vec::new());
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         BufReader::new(stream).read_until(b'\n', &mut greeting)?;
         Ok(Answer::parse(&greeting)?.0)
     };
@@ -135,6 +154,12 @@ fn reaches(lab: &Lab, targets: &[SocketAddr], pods: &[Pod]) {
             equal(survey(lab.client(), *target, 15 * pods.len())?, expected.clone())
         });
     }
+}
+
+fn wait_for_program(node: &Node) {
+    eventually(&format!("{} has the steering program", node.name()), || {
+        node.sh("tc filter show dev eth0 ingress").contains("moorlb")
+    });
 }
 
 fn holder(lab: &Lab, address: IpAddr) -> &Node {

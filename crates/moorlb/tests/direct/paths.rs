@@ -114,7 +114,7 @@ pub(super) fn large_replies_and_datagrams_get_through(lab: &Lab) {
     for target in targets {
         // Otherwise only the first reply would need the router's error to find the pod.
         pods[0].sh("ip -4 route flush cache; ip -6 route flush cache");
-        let connection = lab.outside().dial(target).timeout(PATIENCE).tcp().unwrap();
+        let connection = lab.outside().dial(target).timeout(TIMEOUT).tcp().unwrap();
         assert_eq!(connection.echo(20_000), Ok(()), "{target}");
 
         // The first datagram may be spent on learning the pod network's MTU.

@@ -10,7 +10,7 @@ const CONNECTIONS: usize = 1000;
 
 fn open(lab: &Lab, targets: &[SocketAddr], count: usize) -> Vec<Connection> {
     let clients = [lab.client(), lab.outside()].map(|host| targets.iter().map(move |target| host.dial(*target)));
-    let dials: Vec<_> = clients.into_iter().flatten().map(|dial| dial.timeout(PATIENCE)).collect();
+    let dials: Vec<_> = clients.into_iter().flatten().map(|dial| dial.timeout(TIMEOUT)).collect();
     dials.iter().cycle().take(count).map(|dial| dial.tcp().unwrap()).collect()
 }
 
@@ -128,7 +128,7 @@ pub(super) fn ten_rolling_updates_fail_no_request(lab: &Lab) {
     let load = || {
         let (mut requests, mut faults) = (0, Vec::new());
         for target in targets.iter().cycle().take_while(|_| !done.load(Relaxed)) {
-            let connection = lab.client().dial(*target).timeout(PATIENCE).tcp();
+            let connection = lab.client().dial(*target).timeout(TIMEOUT).tcp();
             faults.extend(connection.and_then(|open| open.echo(16)).err().map(|failure| (*target, failure)));
             requests += 1;
             std::thread::sleep(Duration::from_millis(2));

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use moorlb_lab::{Account, Daemon, Failure, Finally, Lab, Node, cases, consistently, equal, eventually, json, tool};
+use moorlb_lab::{Account, Daemon, Failure, Finally, Lab, Node, cases, consistently, equal, eventually, json};
 
 use crate::support::*;
 
@@ -43,29 +43,14 @@ fn each_lack_costs_only_itself() {
 }
 
 fn start_agent(lab: &Lab, node: &Node, settings: &[(&str, OsString)]) -> Daemon {
-    let mut command = lab.moorlb_command(node, Account::Agent);
-    command.args(["agent", "--node-name", node.name(), "--state-dir"]).arg(node.state_dir());
+    let mut command = lab.agent_command(node);
     command.envs(settings.iter().cloned());
     node.spawn("moorlb", command)
 }
 
 /// A `PATH` whose nft answers a script that matches `pattern` as a kernel without the module does.
 fn refusing(lab: &Lab, name: &str, pattern: &str) -> (&'static str, OsString) {
-    let script = format!(
-        r#"#!/bin/sh
-input=$(cat)
-if printf '%s\n' "$input" | grep -Eq '{pattern}'; then
-    echo 'Error: Could not process rule: No such file or directory' >&2
-    exit 1
-fi
-printf '%s\n' "$input" | exec {} "$@"
-"#,
-        tool("nft").display()
-    );
-    let source = lab.write(&format!("{name}/source"), script);
-    // By another process, or a fork of this one could still have the file open when it is run.
-    lab.control().sh(&format!("install {} {}", source.display(), source.with_file_name("nft").display()));
-    ("PATH", format!("{}:/usr/sbin:/usr/bin", lab.dir().join(name).display()).into())
+    ("PATH", lab.path_with_refusing_nft(name, &format!(r#"printf '%s\n' "$input" | grep -Eq '{pattern}'"#)))
 }
 
 fn findings(lab: &Lab, node: usize) -> String {

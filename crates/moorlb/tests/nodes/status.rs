@@ -133,7 +133,7 @@ fn nothing_is_written_while_nothing_changes(lab: &Lab) {
     let _label = Labelled::new(lab, lab.node(0), "rack", "7");
     lab.controller().restart();
     consistently(Duration::from_secs(6), "no write", || {
-        let mut new = lab.writes_of_substance().split_off(settled);
+        let mut new = lab.writes_without_leases().split_off(settled);
         // A new leader makes sure that its key exists.
         new.retain(|write| write.resource != "secrets");
         equal(new, [])

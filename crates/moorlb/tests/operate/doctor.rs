@@ -30,7 +30,8 @@ pub(crate) fn a_sound_cluster_has_no_findings(lab: &Lab) {
 
 pub(crate) fn faults_of_a_host_are_found_through_its_agent(lab: &Lab) {
     let node = lab.node(1);
-    node.ip("link add kube-ipvs0 type bridge\nlink add cilium_host type bridge");
+    node.ip("link add kube-ipvs0 type bridge");
+    let cilium = node.imitate_cilium();
     node.nft("table inet firewall { chain forward { type filter hook forward priority 0; policy drop; }; }");
     node.sysctl("bridge/bridge-nf-call-iptables", "0");
     let reasons = ["BridgeNetfilterOff", "BypassingCNI", "ForwardPolicyDrop", "IPVSWithoutStrictARP"];
@@ -40,7 +41,8 @@ pub(crate) fn faults_of_a_host_are_found_through_its_agent(lab: &Lab) {
     eprintln!("{}", shown.stdout);
     assert!(shown.code == Some(1) && shown.stdout.starts_with("error: BridgeNetfilterOff on node2\n"), "{shown:?}");
 
-    node.ip("link del kube-ipvs0\nlink del cilium_host");
+    node.ip("link del kube-ipvs0");
+    drop(cilium);
     node.nft("delete table inet firewall");
     node.sysctl("bridge/bridge-nf-call-iptables", "1");
     wait_for(lab, &[]);

@@ -9,6 +9,7 @@ mod metallb;
 mod monitoring;
 mod servicelb;
 mod support;
+mod workload;
 
 use moorlb_lab::{KubeProxy, Lab, cases};
 
@@ -37,6 +38,8 @@ fn a_running_cluster_can_be_watched() {
     let lab = Lab::builder(MOORLB).nodes(2).kube_proxy(KubeProxy::None).start();
     lab.start_moorlb_with(&["--metrics-address=:7473"], &["--metrics-address=:7474"]);
     lab.run_cases(cases![
+        workload::unrelated_sockets_and_pods_cause_no_plan,
+        workload::the_flow_tables_fill_rises_with_open_connections,
         manuals::every_manifest_is_accepted,
         monitoring::the_figures_follow_the_cluster_and_cover_dashboard_and_alerts,
         monitoring::a_service_that_wants_moorlbs_port_is_told_how_to_move_it,

@@ -9,13 +9,7 @@ use std::time::Duration;
 use moorlb_lab::{Host, Lab, Value, consistently, equal, eventually, json, tool};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::support::{POD_PORT, PORT, in_repository, items, start_router};
-
-/// The body of an answer with status 200.
-fn get(host: &Host, port: u16, path: &str) -> Result<String, String> {
-    let output = host.try_sh(&format!("curl -sSf --noproxy '*' --max-time 10 http://127.0.0.1:{port}{path}"));
-    if output.success() { Ok(output.stdout) } else { Err(output.stderr) }
-}
+use crate::support::{POD_PORT, PORT, get, in_repository, items, start_router};
 
 /// The status of the answer, or 000.
 fn status(host: &Host, target: impl Into<SocketAddr>, path: &str) -> String {

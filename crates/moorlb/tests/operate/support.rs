@@ -21,6 +21,12 @@ pub(crate) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// The body of an answer with status 200.
+pub(crate) fn get(host: &Host, port: u16, path: &str) -> Result<String, String> {
+    let output = host.try_sh(&format!("curl -sSf --noproxy '*' --max-time 10 http://127.0.0.1:{port}{path}"));
+    if output.success() { Ok(output.stdout) } else { Err(output.stderr) }
+}
+
 /// Writes a Service's status as other load balancers do.
 pub(crate) fn publish(lab: &Lab, service: &str, addresses: &[IpAddr]) {
     let ingress: Vec<_> = addresses.iter().map(|address| json!({"ip": address})).collect();

@@ -6,19 +6,15 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use moorlb_announce::l2::frame::{Claim, ETHER_TYPE, Frame, Key, Page, State};
-use moorlb_lab::{Lab, Node, Value, consistently, equal, eventually, json, within};
+use moorlb_lab::{Lab, Node, consistently, equal, eventually, json, within};
 use moorlb_net::{Mac, mix};
 
-use crate::{PORT, PROMPTLY, TARGET, cached_mac, pair, pool_object, served, wait_for_holder, web, web_held_by, wire};
+use crate::{
+    PORT, PROMPTLY, TARGET, cached_mac, pair, pool_object, served, tenure, wait_for_holder, web, web_held_by, wire,
+};
 
 /// Several times what a failover takes.
 const LONG_ENOUGH_TO_MOVE: Duration = Duration::from_millis(1500);
-
-/// What changes when an address moves, even if it moves back.
-fn tenure(lab: &Lab, addresses: &[IpAddr]) -> Vec<(String, Value, Value)> {
-    let holdings = addresses.iter().flat_map(|address| lab.holdings(*address));
-    holdings.map(|(node, held)| (node.name().to_owned(), held["term"].clone(), held["since"].clone())).collect()
-}
 
 /// Waits until `node` alone answers for each address.
 #[track_caller]

@@ -4,6 +4,7 @@ mod allocation;
 mod answering;
 mod failover;
 mod links;
+mod outages;
 mod wire;
 
 use std::net::IpAddr;
@@ -45,6 +46,7 @@ fn failing_over() {
         failover::under_local_the_pod_sees_the_client_wherever_it_moves,
         failover::forged_replayed_and_damaged_frames_change_nothing,
         failover::a_new_key_moves_nothing_and_is_used,
+        outages::a_holder_that_alone_loses_the_api_is_replaced,
         failover::with_the_api_away_restarts_and_failover_still_work,
     ]);
 }
@@ -58,6 +60,8 @@ fn across_several_links() {
         links::a_snooping_switch_delivers_solicitations,
         links::a_new_mac_is_announced,
         links::a_pool_on_a_second_link_stays_on_it,
+        outages::nothing_moves_when_all_nodes_lose_the_api_and_regain_it,
+        outages::a_holder_that_cannot_load_its_rules_hands_over_without_the_api,
     ]);
 }
 
@@ -110,6 +114,12 @@ fn wait_for_holder(lab: &Lab, addresses: &[IpAddr], node: &Node) {
             equal(lab.holder(*address).name(), node.name())
         });
     }
+}
+
+/// What changes when an address moves, even if it moves back.
+fn tenure(lab: &Lab, addresses: &[IpAddr]) -> Vec<(String, Value, Value)> {
+    let holdings = addresses.iter().flat_map(|address| lab.holdings(*address));
+    holdings.map(|(node, held)| (node.name().to_owned(), held["term"].clone(), held["since"].clone())).collect()
 }
 
 /// Waits until each address answers a new connection.

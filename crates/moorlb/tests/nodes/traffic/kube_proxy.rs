@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use moorlb_lab::{Failure, Finally, Lab, Service, consistently, equal, eventually, json};
+use moorlb_lab::{Failure, Lab, Service, consistently, equal, eventually, json};
 
 use crate::support::*;
 
@@ -93,8 +93,7 @@ pub(super) fn external_ips_keep_their_port(lab: &Lab) {
 /// Cilium's eBPF sends a pod's packet through the host's netfilter only if it is addressed to the host.
 pub(super) fn beside_a_cni_that_bypasses_netfilter_every_reply_is_addressed_to_the_host(lab: &Lab) {
     let node = lab.node(0);
-    node.ip("link add cilium_host type bridge");
-    let cilium = Finally(|| drop(node.ip("link delete cilium_host")));
+    let cilium = node.imitate_cilium();
     backend(lab, "bypassed-1", 0);
     let caller = lab.pod("bypassed-caller", "caller", node).start();
     let service = service(lab, "bypassed", 8015).apply();

@@ -1,5 +1,6 @@
 //! The Service semantics, by real packets, beside each kind of kube-proxy.
 
+mod budgets;
 mod endpoints;
 mod filtering;
 mod kube_proxy;
@@ -36,6 +37,12 @@ fn without_kube_proxy() {
             endpoints::the_rule_count_does_not_grow_with_services,
             kube_proxy::beside_a_cni_that_bypasses_netfilter_every_reply_is_addressed_to_the_host,
             sctp::without_endpoints_it_is_refused,
+            budgets::a_false_node_name_in_another_namespace_changes_no_packet,
+            budgets::source_ranges_are_stored_once_for_40_ports,
+            budgets::a_deny_list_is_stored_once_for_2_ports,
+            budgets::a_service_over_its_budget_admits_nobody_and_disturbs_no_other,
+            budgets::a_service_that_grows_to_12000_ports_says_that_it_is_too_large,
+            budgets::affinity_on_100_ports_needs_few_elements,
         ],
     );
 }
