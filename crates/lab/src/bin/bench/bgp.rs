@@ -53,7 +53,7 @@ pub(crate) fn run(options: &Options) {
             until_routed(&lab, address, true);
         }
         eventually("BFD is up", || equal(router.bfd_up(), 2));
-        // BFD starts slowly, and has its pace within a second.
+        // BFD starts slowly, and reaches its interval within a second.
         sleep(Duration::from_millis(1100 + rand::random_range(0..100)));
     };
     let mut table = Table::new(&["", "MoorLB, median ms", "worst ms", "BIRD, median ms", "ratio", "target"]);
@@ -94,7 +94,7 @@ pub(crate) fn run(options: &Options) {
     bird.ask("disable one");
     bird.ask("enable \"many*\"");
     within(Duration::from_secs(600), "all are announced", || equal(imported(&router, "node1"), Some(prefixes)));
-    within(Duration::from_secs(600), "the controller has come to rest", || {
+    within(Duration::from_secs(600), "the controller is idle", || {
         let before = lab.controller().cpu_time();
         sleep(Duration::from_secs(1));
         lab.controller().cpu_time() - before < Duration::from_millis(50)

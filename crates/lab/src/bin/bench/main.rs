@@ -1,12 +1,14 @@
 //! MoorLB's benchmarks: one module and one subcommand per feature. `docs/performance.md` holds the figures.
 
 mod bgp;
+mod changes;
 mod direct;
 mod edge;
 mod kube_proxy;
 mod nodes;
 mod pools;
 mod scale;
+mod services;
 
 use std::path::PathBuf;
 
@@ -40,6 +42,8 @@ enum Benchmark {
     Bgp,
     /// The edge beside nginx and HAProxy.
     Edge,
+    /// One endpoint change among 50 and 5,000 Services, and beside the largest Service.
+    Changes,
     /// 500 nodes and 5,000 Services, beside kube-proxy.
     Scale,
 }
@@ -59,6 +63,7 @@ fn main() {
             Benchmark::Saturation => pools::saturation(&options),
             Benchmark::Direct => direct::run(&options),
             Benchmark::Bgp => bgp::run(&options),
+            Benchmark::Changes => changes::run(&options),
             Benchmark::Scale => scale::run(&options),
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::cluster::Route;
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(10));
 const CHUNK: usize = 60_000;
 const BURST: usize = 20;
 
@@ -45,9 +45,9 @@ impl Sink {
     pub(super) fn bind(port: u16) -> io::Result<Self> {
         let (listener, datagrams) = (TcpListener::bind(("0.0.0.0", port))?, UdpSocket::bind(("0.0.0.0", port))?);
         // Accepted connections inherit it.
-        socket2::SockRef::from(&listener).set_read_timeout(PATIENCE)?;
+        socket2::SockRef::from(&listener).set_read_timeout(TIMEOUT)?;
         socket2::SockRef::from(&listener).set_tcp_nodelay(true)?;
-        datagrams.set_read_timeout(PATIENCE)?;
+        datagrams.set_read_timeout(TIMEOUT)?;
         Ok(Self { listener, datagrams })
     }
 }
@@ -58,8 +58,8 @@ impl<'a> Meter<'a> {
         let open = || {
             let client = TcpStream::connect(route.target)?;
             client.set_nodelay(true)?;
-            client.set_read_timeout(PATIENCE)?;
-            client.set_write_timeout(PATIENCE)?;
+            client.set_read_timeout(TIMEOUT)?;
+            client.set_write_timeout(TIMEOUT)?;
             let (server, seen) = route.sink.listener.accept()?;
             assert_eq!(seen == client.local_addr()?, route.path.keeps_client(), "{:?} sees {seen}", route.path);
             let sender = UdpSocket::bind(("0.0.0.0", 0))?;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use moorlb_lab::stats::{Samples, Table};
 use moorlb_lab::{Lab, Node, equal, within};
 
-use super::cluster::PATIENCE;
 use crate::Options;
+use crate::services::SETUP_DEADLINE;
 
 const PERIOD: Duration = Duration::from_secs(10);
 /// Each agent brings this many Services, so that every node holds addresses at every size.
@@ -29,7 +29,7 @@ pub(super) fn run(options: &Options) {
     for &size in sizes {
         let new = &lab.nodes()[std::mem::replace(&mut running, size)..size];
         new.iter().for_each(|node| drop(lab.start_agent(node, &[])));
-        within(PATIENCE, "every agent has probed every other", || {
+        within(SETUP_DEADLINE, "every agent has probed every other", || {
             let reports = lab.api().list("NodeReport");
             let reached =
                 reports.iter().filter_map(|one| one["status"]["steer"]["links"][0]["ipv4"]["direct"].as_array());
@@ -39,7 +39,7 @@ pub(super) fn run(options: &Options) {
         let names = new.iter().flat_map(|node| (0..SERVICES_EACH).map(|number| format!("{}-{number}", node.name())));
         let services = names.map(|name| lab.service(&name).app("web").family("IPv4").tcp(80, 8080).apply());
         for service in services.collect::<Vec<_>>() {
-            within(PATIENCE, "the Service is ready", || service.condition().ready);
+            within(SETUP_DEADLINE, "the Service is ready", || service.condition().ready);
         }
         sleep(PERIOD);
         let [heartbeats, probes] = rates(&lab, &lab.nodes()[..size]);

@@ -8,10 +8,9 @@ use moorlb_lab::stats::Samples;
 use moorlb_lab::{Daemon, Host, equal, moment, within};
 use socket2::{Domain, Socket, Type};
 
-use super::cluster::{Cluster, PATIENCE, PORT};
+use super::cluster::{Cluster, PORT};
 use crate::Options;
-
-const DEADLINE: Duration = Duration::from_secs(120);
+use crate::services::{DEADLINE, SETUP_DEADLINE};
 
 pub(super) struct Figures {
     pub(super) creating: f64,
@@ -35,13 +34,13 @@ pub(super) struct Idle {
 
 /// Grows the cluster to `services`. Each contender is measured while the other is stopped: they share two cores.
 pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figures {
-    let (lab, new) = (&cluster.lab, services - cluster.services.get());
+    let (lab, new) = (&cluster.lab, services - cluster.services.count());
     let (node, agent) = (lab.node(0), lab.agent(lab.node(0)));
     let status_writes = || lab.writes().iter().filter(|write| write.resource == "services").count();
     cluster.proxy.kill();
-    cluster.create_slices(services);
+    cluster.services.create_slices(lab, services);
     let (writes_before, start) = (status_writes(), Instant::now());
-    cluster.create_services(services);
+    cluster.services.create_services(lab, services);
     let creating = start.elapsed().as_secs_f64();
     let addressing = all_addressed(cluster, start);
     let writes_each = (status_writes() - writes_before) as f64 / new as f64;
@@ -49,7 +48,7 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
 
     let idle = idle(cluster, options);
     let rounds = if options.quick { 20 } else { 100 };
-    let change = changes(cluster, node, cluster.frontend(0), rounds, Duration::from_millis(200));
+    let change = cluster.services.changes(lab, node, cluster.frontend(0), rounds, Duration::from_millis(200));
     let (agent_mib, controller_mib) = (mib(&agent), mib(&lab.controller()));
 
     agent.stop();
@@ -65,7 +64,8 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
     let proxy_cold = cold_start(&cluster.proxy, lab.node(3), cluster.cluster_ip(services - 1));
     agents.iter().for_each(Daemon::pause);
     // Longer than its least time between two syncs.
-    let proxy_change = changes(cluster, lab.node(3), cluster.cluster_ip(0), 5, Duration::from_millis(1200));
+    let proxy_change =
+        cluster.services.changes(lab, lab.node(3), cluster.cluster_ip(0), 5, Duration::from_millis(1200));
     agents.iter().for_each(Daemon::resume);
     let proxy_mib = mib(&cluster.proxy);
     cluster.proxy.kill();
@@ -87,13 +87,13 @@ pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figur
 
 /// Seconds from `start`, to the second. Listing is dear, so it waits for the writes to dry up first.
 fn all_addressed(cluster: &Cluster, start: Instant) -> f64 {
-    let last = cluster.service(cluster.services.get() - 1);
-    within(PATIENCE, "the last Service is ready", || last.condition().ready);
-    within(PATIENCE, "every Service has an address", || {
+    let last = cluster.service(cluster.services.count() - 1);
+    within(SETUP_DEADLINE, "the last Service is ready", || last.condition().ready);
+    within(SETUP_DEADLINE, "every Service has an address", || {
         let (asked, services) = (start.elapsed(), cluster.lab.api().list("Service"));
         let addressed =
             services.iter().filter(|service| service["status"]["loadBalancer"]["ingress"].is_array()).count();
-        equal(addressed, cluster.services.get())
+        equal(addressed, cluster.services.count())
             .inspect_err(|_| sleep(Duration::from_secs(1)))
             .map(|()| asked.as_secs_f64())
     })
@@ -101,29 +101,13 @@ fn all_addressed(cluster: &Cluster, start: Instant) -> f64 {
 
 pub(super) fn idle(cluster: &Cluster, options: &Options) -> Idle {
     let (lab, period) = (&cluster.lab, Duration::from_secs(if options.quick { 5 } else { 30 }));
-    let writes = || lab.writes_of_substance().len();
-    lab.wait_until_writes_stop();
+    let writes = || lab.writes_without_leases().len();
+    lab.wait_until_writes_stop_within(SETUP_DEADLINE);
     let agent = lab.agent(lab.node(0));
     let (writes_before, cpu_before) = (writes(), agent.cpu_time());
     sleep(period);
     let agent_percent = (agent.cpu_time() - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
     Idle { agent_percent, writes: (writes() - writes_before) as f64 }
-}
-
-/// From sending the EndpointSlice patch to an answer from the new pod, asked from the node itself.
-fn changes(cluster: &Cluster, from: &Host, target: SocketAddr, rounds: usize, pause: Duration) -> Samples {
-    let (mut samples, dial) = (Samples::default(), from.dial(target).timeout(Duration::from_millis(100)));
-    for (round, pod) in cluster.pods.iter().cycle().take(rounds + 1).enumerate() {
-        sleep(pause);
-        let start = Instant::now();
-        cluster.point_at(pod);
-        moment(DEADLINE, "the new pod answers", || dial.fetch_tcp().is_ok_and(|answer| answer.server == pod.name()));
-        // In the first round the pod may have been an endpoint already.
-        if round > 0 {
-            samples.push_ms(start.elapsed());
-        }
-    }
-    samples
 }
 
 /// Seconds from starting the process, on an empty kernel, until the last Service answers.

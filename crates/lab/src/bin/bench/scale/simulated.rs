@@ -24,14 +24,15 @@ impl Simulated {
         let renewers = names.chunks(count.div_ceil(RENEWERS)).map(|names| {
             let (api, names, (stop, stopped)) = (lab.api().clone(), names.to_vec(), mpsc::channel());
             let renew = move || {
-                let (start, pace) = (Instant::now(), RENEW / names.len() as u32);
+                let start = Instant::now();
+                let interval = RENEW / names.len() as u32;
                 for (turn, name) in (1..).zip(names.iter().cycle()) {
                     let name = format!("moorlb-agent-{name}");
                     let lease = json!({"metadata": {"name": name}, "spec": {"leaseTransitions": turn}});
                     if api.request("PATCH", &format!("{LEASES}/{name}"), Some(&lease)).is_err() {
                         api.request("POST", LEASES, Some(&lease)).ok();
                     }
-                    if stopped.recv_timeout((pace * turn).saturating_sub(start.elapsed()))
+                    if stopped.recv_timeout((interval * turn).saturating_sub(start.elapsed()))
                         != Err(RecvTimeoutError::Timeout)
                     {
                         return;
