@@ -1267,11 +1267,20 @@ spec:
                         name:
                           default: ""
                           type: string
+                        noEgressHook:
+                          description: >-
+                            The link has an ingress qdisc, so UDP on the node's own address is not handed
+                            to other nodes.
+                          type: boolean
                         portMacs:
                           description: "On a bond: the other MACs of its ports, which it may send from or change to."
                           items:
                             type: string
                           type: array
+                        problem:
+                          description: Why the eBPF program is not on this link.
+                          nullable: true
+                          type: string
                       type: object
                     type: array
                   problem:
@@ -1316,6 +1325,13 @@ spec:
                       type: object
                     type: array
                 type: object
+              unreachable:
+                description: >-
+                  The nodes with endpoints that fail this node's health check. Their pods get no
+                  new connections from here.
+                items:
+                  type: string
+                type: array
               version:
                 default: ""
                 description: The agent's version.

@@ -3,10 +3,8 @@
 //! Internal to MoorLB: this crate has no stable interface. The schemas that it generates do, and can only grow.
 
 pub mod bgp;
-pub mod compat;
 pub mod host;
 pub mod l2;
-pub mod metallb;
 pub mod names;
 pub mod pool;
 pub mod reason;
@@ -43,4 +41,8 @@ fn drop_unknown_formats(schema: &mut JSONSchemaProps) {
     if let Some(JSONSchemaPropsOrBool::Schema(value)) = &mut schema.additional_properties {
         drop_unknown_formats(value);
     }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

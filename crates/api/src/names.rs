@@ -1,5 +1,7 @@
 //! The names that MoorLB reads and writes on Kubernetes objects.
 
+use std::time::Duration;
+
 pub const NAMESPACE: &str = "moorlb-system";
 /// The field manager of every write.
 pub const MANAGER: &str = "moorlb";
@@ -15,6 +17,9 @@ pub const LEADER_LEASE: &str = "moorlb-controller";
 pub const SETTINGS: &str = "moorlb.io/settings";
 /// Followed by the node's name. The Lease exists while that node's agent is alive.
 pub const AGENT_LEASE_PREFIX: &str = "moorlb-agent-";
+/// How long a silent agent's node stays listed. A restart takes less, so it changes no Service.
+pub const AGENT_LEASE_DURATION: Duration = Duration::from_secs(25);
+pub const AGENT_LEASE_RENEWAL: Duration = Duration::from_secs(8);
 
 /// The Secret whose [`KEY_FIELD`] authenticates the agents' heartbeats.
 pub const KEY_SECRET: &str = "moorlb-key";

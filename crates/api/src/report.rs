@@ -1,5 +1,6 @@
 //! The `NodeReport` kind: what only a node knows.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -38,11 +39,15 @@ pub struct NodeReportStatus {
     /// Ports that processes on the host listen on, other than on loopback.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub listeners: Vec<HostListener>,
+    /// The nodes with endpoints that fail this node's health check. Their pods get no new connections from here.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub unreachable: BTreeSet<String>,
     /// The name of the CNI on this node, if its eBPF routing can bypass netfilter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bypassing_cni: Option<String>,
     /// Set beside such a CNI: the agent masquerades a Service whose record asks for that.
-    #[serde(default, skip_serializing_if = "crate::pool::is_default")]
+    #[serde(default, skip_serializing_if = "crate::is_default")]
     pub can_masquerade: bool,
     /// Things about the host that can stop traffic.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -32,6 +32,12 @@ pub struct Uplink {
     pub port_macs: Vec<String>,
     /// With their prefix lengths.
     pub addresses: Vec<String>,
+    /// Why the eBPF program is not on this link.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// The link has an ingress qdisc, so UDP on the node's own address is not handed to other nodes.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub no_egress_hook: bool,
     pub ipv4: Reach,
     pub ipv6: Reach,
 }

@@ -44,7 +44,7 @@ INLINE u32 keep_together(struct sk_buff *skb, const struct ip *ip, u32 node, u64
         return seen.node;
     else
         state = EARLY_FRAGMENT + waiting.count + save_early(skb, waiting);
-    remember(&place, node, state);
+    remember(&place, node, state, lifetime(FRAGMENTS));
     return node;
 }
 

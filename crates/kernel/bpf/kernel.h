@@ -27,9 +27,13 @@ enum { false, true };
 
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
 #define be16(value) __builtin_bswap16(value)
+#define be32(value) __builtin_bswap32(value)
+#define le32(value) (value)
 #define le64(value) (value)
 #else
 #define be16(value) (value)
+#define be32(value) (value)
+#define le32(value) __builtin_bswap32(value)
 #define le64(value) __builtin_bswap64(value)
 #endif
 
@@ -46,7 +50,7 @@ struct map {
     u32 type, key_size, value_size, max_entries, flags;
 };
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_HASH = 5, MAP_LPM_TRIE = 11 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_HASH = 5, MAP_LRU_HASH = 9, MAP_LPM_TRIE = 11 };
 enum { NO_PREALLOC = 1 };
 enum { RECOMPUTE_CSUM = 1 };
 enum { PACKET_HOST = 0 };

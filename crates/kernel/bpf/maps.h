@@ -15,8 +15,8 @@
 // Where a flow goes: one of these, or another node's id.
 enum {
     NOWHERE,
-    HERE,  // to a pod on this node
-    RELAY, // wherever the deliver stage sends it, with source NAT if need be
+    LOCAL, // to a pod on this node
+    NAT,   // wherever nftables sends it, with SNAT if need be
     HOST,  // not a Service's flow but one of this node's own connections
     FIRST_PEER = 16,
 };
@@ -24,7 +24,7 @@ enum {
 struct settings {
     u64 seed;    // keeps outsiders from aiming at one row of the flow memory
     s64 renewed; // when the agent was last alive, in ticks
-    s64 lapse;   // for how many more the program goes on
+    s64 expiry;  // for how many more the program goes on
 };
 
 struct address {
@@ -38,18 +38,22 @@ struct frontend_key {
 };
 
 enum {
-    AFFINITY = 1, // choose by the client's address alone
+    AFFINITY = 1, // a client keeps its pod, and Maglev tables go by its address alone
     FLOATING = 2, // the address can enter at any node, so flows may turn up that nobody here saw begin
     OWN = 4,      // the address is this node's, so the node's own connections can use the same port
-    SERVES = 8,   // the deliver stage has a pod on this node
-    RELAYS = 16,  // the deliver stage reaches pods on other nodes
+    SERVES = 8,   // nftables has a pod on this node
+    RELAYS = 16,  // nftables reaches pods on other nodes
 };
 
+// Under affinity, the flags' bits from here up tell the Service's sets of pods apart.
+#define POD_SET_SHIFT 8
+
 #define GENERATIONS 8
+#define FALLBACK (GENERATIONS - 1)
 
 struct frontend {
-    // The current choice, earlier ones, and last the other nodes' choice while this one is away. Each is the key of a
-    // table or, below 2^32, the one place for all flows.
+    // The current choice, then earlier ones. Each is the key of a table or, below 2^32, the one place for all flows.
+    // The last is the FALLBACK: with SERVES the other nodes' choice while this one is away, else the next node to try.
     u64 choices[GENERATIONS];
     u64 service; // key of the counters
     u32 ranges;  // key of the admitted clients; 0 admits all
@@ -59,10 +63,32 @@ struct frontend {
 #define BUCKETS 3001
 #define MEMBERS 256
 
-// A Maglev table, sized to fit one page together with the kernel's own header.
+// Sized to fit one page together with the kernel's own header. If the top bit of its key is set, it is a Maglev table.
+// Otherwise it has the node of each affinity bucket's pod.
 struct table {
     u32 members[MEMBERS]; // ends at the first NOWHERE
     u8 buckets[BUCKETS], zero[3];
+};
+
+#define POD_BUCKETS 256
+
+// The pod for a new client, by its bucket.
+struct pod_set {
+    u32 pods[2][POD_BUCKETS]; // among all, and among this node's; 0 if there is none
+    u32 timeout;              // in ticks
+};
+
+struct pod_key {
+    u64 set;
+    u32 pod, zero;
+};
+
+struct pod {
+    u32 node, priority;
+};
+
+struct client {
+    u32 pod, seen;
 };
 
 struct range_key {
@@ -74,9 +100,14 @@ struct peer_key {
     u32 link, node;
 };
 
+enum {
+    ALIVE = 1,
+    NO_EGRESS_HOOK = 2, // the link cannot note this node's own UDP flows; set only together with ALIVE
+};
+
 struct peer {
     u8 macs[12]; // the peer's, then ours: the start of the frame
-    u32 alive;
+    u32 flags;
 };
 
 struct sender_key {
@@ -121,4 +152,7 @@ MAP(moorlb_macs_1, MAP_HASH, struct sender_key, u32, 8192, NO_PREALLOC);
 MAP(moorlb_heard_1, MAP_HASH, struct answer_key, u8, 1024, 0);
 MAP(moorlb_counts_1, MAP_PERCPU_HASH, u64, struct counters, 16384, NO_PREALLOC);
 MAP(moorlb_flows_1, MAP_ARRAY, u32, struct row, ROWS, 0);
+MAP(moorlb_sets_1, MAP_HASH, u64, struct pod_set, 8192, NO_PREALLOC);
+MAP(moorlb_pods_1, MAP_HASH, struct pod_key, struct pod, 65536, NO_PREALLOC);
+MAP(moorlb_sticky_1, MAP_LRU_HASH, u64, struct client, 65536, 0);
 MAP(moorlb_early_1, MAP_ARRAY, u32, struct early_fragment, EARLY_PLACES, 0);

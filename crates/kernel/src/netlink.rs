@@ -40,6 +40,14 @@ impl Netlink {
         self.exchange(NLM_F_ACK, request, each)
     }
 
+    /// Sends one request with further `NLM_F_` flags, and waits for its acknowledgement.
+    pub(crate) fn change<M>(&mut self, request: M, flags: u16) -> io::Result<()>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.exchange(NLM_F_ACK | flags, request, |_: M| {})
+    }
+
     fn exchange<M>(&mut self, flags: u16, request: impl NetlinkSerializable, mut each: impl FnMut(M)) -> io::Result<()>
     where
         M: NetlinkDeserializable,

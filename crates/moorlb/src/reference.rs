@@ -3,13 +3,13 @@
 use std::fmt::Write;
 
 use clap::{Arg, Command, CommandFactory};
-use moorlb_api::compat;
 use moorlb_api::names::annotation;
-use prometheus_client::metrics::MetricType;
+use moorlb_compat as compat;
+use moorlb_net::metric::Kind;
 use serde_json::Value;
 
 use crate::cli::Cli;
-use crate::metrics::catalog;
+use crate::metrics::{catalog, prometheus_type};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
 const INTRODUCTION: &str = "# Reference
@@ -83,7 +83,8 @@ fn annotations() -> String {
     let row = |name: &str| {
         let lists = [compat::POOL, compat::ADDRESSES, compat::SHARING_KEY, compat::NODE_SELECTOR];
         let aliases = lists.into_iter().filter(|list| list[0] == name).flat_map(|list| &list[1..]);
-        let source = if name == compat::SOURCE_RANGES_POLICY { include_str!("../../api/src/compat.rs") } else { names };
+        let source =
+            if name == compat::SOURCE_RANGES_POLICY { include_str!("../../compat/src/annotations.rs") } else { names };
         [codes([name]), doc_comment(source, |line| line.ends_with(&format!("{name:?};"))), codes(aliases)]
     };
     let all = annotation::ALL.into_iter().chain([annotation::SOURCE_RANGES, compat::SOURCE_RANGES_POLICY]);
@@ -154,9 +155,9 @@ fn metrics() -> String {
         "\n## Metrics\n\nSee [monitoring](monitoring.md). The edge's are in [its manual](edge.md).\n".to_owned();
     for (title, list) in [("Both", catalog::PROCESS), ("Controller", catalog::CONTROLLER), ("Agent", catalog::AGENT)] {
         let rows = list.iter().map(|metric| {
-            let suffix = if matches!(metric.kind, MetricType::Counter) { "_total" } else { "" };
+            let suffix = if metric.kind == Kind::Counter { "_total" } else { "" };
             let name = codes([format!("moorlb_{}{suffix}", metric.name)]);
-            [name, metric.kind.as_str().to_owned(), codes(metric.labels), metric.help.to_owned()]
+            [name, prometheus_type(metric.kind).as_str().to_owned(), codes(metric.labels), metric.help.to_owned()]
         });
         write!(text, "\n### {title}\n{}", table(["metric", "type", "labels", "meaning"], rows)).unwrap();
     }

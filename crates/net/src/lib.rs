@@ -4,24 +4,24 @@
 
 pub mod affinity;
 pub mod bgp;
-mod delivery;
+pub mod escape;
 mod floating;
 pub mod health;
 mod link;
 mod mapping;
+pub mod metric;
 mod port;
 pub mod rules;
 mod saved;
 mod steering;
 mod throttle;
 
-pub use delivery::{Backend, Delivery, Frontend, Route};
 pub use floating::{Candidacies, Candidate, ReturnPath};
 pub use link::{Link, Links, Mac};
 pub use mapping::{Balance, Binding, Mapping, ProxyOptions, ProxyProtocol, Target};
-pub use port::{Listener, Port, PortRange, Protocol};
+pub use port::{Frontend, Listener, Port, PortRange, Protocol};
 pub use saved::read_text;
-pub use steering::{Entrance, LOCAL_PRIORITY, NodeId, Peer, Probe, Share, Spread, Steering, UNREAD_PRIORITY, Way};
+pub use steering::{Entrance, KEPT_PRIORITY, LOCAL_PRIORITY, NodeId, Peer, Probe, UNREAD_PRIORITY};
 pub use throttle::Throttle;
 
 use std::fmt;

@@ -1,7 +1,7 @@
 //! Transport protocols and ports.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,13 @@ pub struct PortRange {
     pub protocol: Protocol,
     pub first: u16,
     pub last: u16,
+}
+
+/// What a client connects to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Frontend {
+    pub address: IpAddr,
+    pub port: Port,
 }
 
 /// A socket on a host that waits for clients.
@@ -63,6 +70,12 @@ impl Protocol {
 impl PortRange {
     pub fn contains(&self, port: Port) -> bool {
         self.protocol == port.protocol && (self.first..=self.last).contains(&port.number)
+    }
+}
+
+impl Frontend {
+    pub fn socket_address(&self) -> SocketAddr {
+        SocketAddr::new(self.address, self.port.number)
     }
 }
 
@@ -130,6 +143,12 @@ impl fmt::Display for Protocol {
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.protocol, self.number)
+    }
+}
+
+impl fmt::Display for Frontend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.socket_address(), self.port.protocol)
     }
 }
 

@@ -33,6 +33,8 @@ pub struct NodeRules {
 /// What eBPF needs to know of the node's links and its neighbours on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Neighbors {
+    /// This node. Without a pod, it passes a flow on to the next node by id.
+    pub node: NodeId,
     /// Indexes of the links whose incoming packets are steered.
     pub links: BTreeSet<u32>,
     pub peers: Vec<Peer>,
@@ -134,6 +136,26 @@ pub enum Path {
     Direct,
     /// Over the pod network, with SNAT.
     Nat,
+}
+
+/// What eBPF could not do as the rules ask.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// Those of the Services just given for which the maps had no room. They are left to nftables.
+    pub full: BTreeSet<ServiceId>,
+    /// All links that lack the program, each with the cause.
+    pub failed_links: BTreeMap<u32, String>,
+    /// All links that have an `ingress` qdisc or refuse the egress filter. The node's own UDP flows cannot be told
+    /// from a Service's there.
+    pub without_egress_hook: BTreeSet<u32>,
+}
+
+/// What has entered the cluster at this node. Replies are not counted: most never pass here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+    pub connections: u64,
 }
 
 impl BackendGroup {

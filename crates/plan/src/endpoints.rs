@@ -1,14 +1,30 @@
 //! Which endpoints a Service's ports lead to.
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
 
-use moorlb_net::{Family, Port};
+use moorlb_net::{Family, Port, Protocol};
 
 use crate::model::{Endpoint, Key, Node, Service, ServicePort, Slice, Snapshot};
 
-/// A snapshot's slices, by Service.
-pub struct Endpoints<'a>(HashMap<&'a Key, Vec<&'a Slice>>);
+/// The keys of each Service's slices, sorted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct SliceIndex(HashMap<Key, Vec<Key>>);
+
+/// A snapshot's endpoints, by Service.
+pub struct Endpoints<'a> {
+    snapshot: &'a Snapshot,
+    index: Cow<'a, SliceIndex>,
+}
+
+/// Ports of one Service that lead to the same endpoints.
+pub(crate) struct PortGroup<'a> {
+    /// Each with its target port.
+    pub(crate) ports: Vec<(Port, u16)>,
+    /// Each with the port of its endpoints, or with 0 if all slices agree on the target port.
+    slices: Vec<(&'a Slice, u16)>,
+}
 
 /// An endpoint, with the port that it has for one Service port.
 #[derive(Clone, Copy, Debug)]
@@ -17,21 +33,42 @@ pub struct Target<'a> {
     pub endpoint: &'a Endpoint,
 }
 
-impl<'a> Endpoints<'a> {
-    pub fn of(snapshot: &'a Snapshot) -> Self {
-        Self::of_some(snapshot, snapshot.services.values())
+impl SliceIndex {
+    pub(crate) fn of(snapshot: &Snapshot) -> Self {
+        let mut index = Self::default();
+        for (key, slice) in &snapshot.slices {
+            index.0.entry(slice.service.clone()).or_default().push(key.clone());
+        }
+        index
     }
 
-    pub(crate) fn of_some(snapshot: &'a Snapshot, services: impl Iterator<Item = &'a Service>) -> Self {
-        let mut slices: HashMap<_, _> = services.map(|service| (&service.key, Vec::new())).collect();
-        for slice in snapshot.slices.values() {
-            slices.get_mut(&slice.service).into_iter().for_each(|known| known.push(slice));
+    /// Looks again whether `slice` belongs to `service`.
+    pub(crate) fn update(&mut self, snapshot: &Snapshot, service: &Key, slice: &Key) {
+        let belongs = snapshot.slices.get(slice).is_some_and(|slice| slice.service == *service);
+        let slices = self.0.entry(service.clone()).or_default();
+        match (slices.binary_search(slice), belongs) {
+            (Err(position), true) => slices.insert(position, slice.clone()),
+            (Ok(position), false) => drop(slices.remove(position)),
+            _ => {}
         }
-        Self(slices)
+        if slices.is_empty() {
+            self.0.remove(service);
+        }
+    }
+}
+
+impl<'a> Endpoints<'a> {
+    pub fn of(snapshot: &'a Snapshot) -> Self {
+        Self { snapshot, index: Cow::Owned(SliceIndex::of(snapshot)) }
+    }
+
+    pub(crate) fn indexed(snapshot: &'a Snapshot, index: &'a SliceIndex) -> Self {
+        Self { snapshot, index: Cow::Borrowed(index) }
     }
 
     fn slices(&self, service: &Service) -> impl Iterator<Item = &'a Slice> {
-        self.0.get(&service.key).into_iter().flatten().copied()
+        let keys = self.index.0.get(&service.key).into_iter().flatten();
+        keys.filter_map(|key| self.snapshot.slices.get(key))
     }
 
     /// Every endpoint of the Service, whatever its state and ports.
@@ -41,46 +78,121 @@ impl<'a> Endpoints<'a> {
 
     /// The endpoints that have this port, of both families and in any state, sorted by address.
     pub fn targets(&self, service: &Service, port: &ServicePort) -> Vec<Target<'a>> {
-        let mut targets = Vec::new();
-        for slice in self.slices(service) {
-            let mut ports = slice.ports.iter();
-            let Some((_, target)) = ports.find(|(name, p)| *name == port.name && p.protocol == port.port.protocol)
-            else {
-                continue;
-            };
-            let target =
-                |endpoint: &'a Endpoint| Target { address: (endpoint.address, target.number).into(), endpoint };
-            targets.extend(slice.endpoints.iter().map(target));
+        let with_number = |slice: &'a Slice| {
+            let (_, number) = named_ports(slice).find(|(name, _)| *name == port_name(port))?;
+            Some((slice, number))
+        };
+        targets_in(self.slices(service).filter_map(with_number))
+    }
+
+    /// The Service's ports, grouped without visiting any endpoint.
+    pub(crate) fn groups(&self, service: &Service) -> Vec<PortGroup<'a>> {
+        let slices: Vec<_> = self.slices(service).collect();
+        let mut numbers_by_name: HashMap<_, Vec<(usize, u16)>> = HashMap::new();
+        for (position, slice) in slices.iter().enumerate() {
+            for (name, number) in named_ports(slice) {
+                numbers_by_name.entry(name).or_default().push((position, number));
+            }
         }
-        // An endpoint that moves between slices is in both for a moment.
-        targets.sort_by_key(|target| (target.address, !target.endpoint.ready, !target.endpoint.draining));
-        targets.dedup_by_key(|target| target.address);
-        targets
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for port in &service.ports {
+            let mut numbers = numbers_by_name.get(&port_name(port)).cloned().unwrap_or_default();
+            let target_port = numbers.first().map_or(port.port.number, |(_, number)| *number);
+            if numbers.iter().all(|(_, number)| *number == target_port) {
+                numbers.iter_mut().for_each(|(_, number)| *number = 0);
+            }
+            groups.entry(numbers).or_default().push((port.port, target_port));
+        }
+        let group = |(numbers, ports): (Vec<(usize, u16)>, _)| {
+            let slices = numbers.into_iter().map(|(position, number)| (slices[position], number)).collect();
+            PortGroup { ports, slices }
+        };
+        groups.into_iter().map(group).collect()
+    }
+
+    /// The endpoints of one family, or of both, that get new connections on some port.
+    pub(crate) fn usable(&self, service: &Service, family: Option<Family>) -> Vec<&'a Endpoint> {
+        let targets = targets_in(self.slices(service).map(|slice| (slice, 0)));
+        let of_family = targets.iter().filter(|target| family.is_none_or(|family| target.family() == family));
+        let endpoints: Vec<_> = of_family.map(|target| target.endpoint).collect();
+        usable(&endpoints, |endpoint| endpoint)
     }
 
     /// The nodes that should attract the Service's traffic under policy Local.
     pub fn nodes(&self, service: &Service) -> BTreeSet<&'a str> {
-        let endpoints: Vec<_> = self.all(service).collect();
-        usable(&endpoints, |endpoint| endpoint).into_iter().filter_map(|endpoint| endpoint.node.as_deref()).collect()
-    }
-
-    /// Where the Service's own hostNetwork pods listen on the Service's port itself.
-    pub fn on_hosts(&self, service: &Service) -> HostBackends {
-        let same_port = service.ports.iter().flat_map(|port| {
-            let targets = self.targets(service, port).into_iter();
-            targets.filter(|target| target.address.port() == port.port.number).map(|t| (t.address.ip(), port.port))
-        });
-        HostBackends(same_port.collect())
+        self.usable(service, None).into_iter().filter_map(|endpoint| endpoint.node.as_deref()).collect()
     }
 }
 
-/// Endpoints that already answer on the Service's port. On a node's address they need no forwarding, and
-/// forwarding between them would loop.
-pub struct HostBackends(BTreeSet<(std::net::IpAddr, Port)>);
+/// What joins a Service's port to a slice's.
+fn port_name(port: &ServicePort) -> (&str, Protocol) {
+    (&port.name, port.port.protocol)
+}
 
-impl HostBackends {
-    pub fn answer(&self, node: &Node, port: Port) -> bool {
-        node.addresses().any(|address| self.0.contains(&(address, port)))
+fn named_ports(slice: &Slice) -> impl Iterator<Item = ((&str, Protocol), u16)> {
+    slice.ports.iter().map(|(name, port)| ((name.as_str(), port.protocol), port.number))
+}
+
+fn targets_in<'a>(slices: impl Iterator<Item = (&'a Slice, u16)>) -> Vec<Target<'a>> {
+    let mut targets = Vec::new();
+    for (slice, number) in slices {
+        let target = |endpoint: &'a Endpoint| Target { address: (endpoint.address, number).into(), endpoint };
+        targets.extend(slice.endpoints.iter().map(target));
+    }
+    // An endpoint that moves between slices is in both for a moment.
+    targets.sort_by_key(|target| (target.address, !target.endpoint.ready, !target.endpoint.draining));
+    targets.dedup_by_key(|target| target.address);
+    targets
+}
+
+impl<'a> PortGroup<'a> {
+    /// Sorted by address. A port of 0 stands for the target port of whichever Service port is meant.
+    pub(crate) fn targets(&self, family: Family) -> Vec<Target<'a>> {
+        let mut targets = targets_in(self.slices.iter().copied());
+        targets.retain(|target| target.family() == family);
+        targets
+    }
+
+    /// In any state, and of both families.
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &'a Endpoint> {
+        self.slices.iter().flat_map(|(slice, _)| &slice.endpoints)
+    }
+
+    /// At least as many as [`Self::targets`] has, counted by slice. A slice has one family.
+    pub(crate) fn size(&self, family: Family) -> usize {
+        let is_of_family = |slice: &Slice| slice.endpoints.first().is_some_and(|one| Family::of(one.address) == family);
+        self.slices.iter().filter(|(slice, _)| is_of_family(slice)).map(|(slice, _)| slice.endpoints.len()).sum()
+    }
+}
+
+/// A Service's hostNetwork pods that listen on the Service's port itself. On a node's address they need no
+/// forwarding, and forwarding between them would loop.
+#[derive(Default)]
+pub(crate) struct HostBackends<'a> {
+    /// By the node's address that the pod has.
+    pods: BTreeMap<IpAddr, Vec<(&'a Endpoint, BTreeSet<Port>)>>,
+}
+
+impl<'a> HostBackends<'a> {
+    pub(crate) fn of(groups: &[PortGroup<'a>], is_node_address: impl Fn(IpAddr) -> bool) -> Self {
+        let mut backends = Self::default();
+        for group in groups {
+            for (slice, own_number) in &group.slices {
+                let number = |target_port: u16| if *own_number == 0 { target_port } else { *own_number };
+                for endpoint in slice.endpoints.iter().filter(|endpoint| is_node_address(endpoint.address)) {
+                    let same = group.ports.iter().filter(|(port, target_port)| port.number == number(*target_port));
+                    let ports = same.map(|(port, _)| *port).collect();
+                    backends.pods.entry(endpoint.address).or_default().push((endpoint, ports));
+                }
+            }
+        }
+        backends
+    }
+
+    /// The pod that answers on this port of the node.
+    pub(crate) fn on(&self, node: &Node, port: Port) -> Option<&'a Endpoint> {
+        let mut pods = node.addresses().filter_map(|address| self.pods.get(&address)).flatten();
+        pods.find(|(_, ports)| ports.contains(&port)).map(|(endpoint, _)| *endpoint)
     }
 }
 

@@ -89,6 +89,19 @@ pub fn parse_address(text: &str) -> Result<IpAddr, String> {
     text.parse().map_err(|_| format!("{} is not an IP address", quote(text)))
 }
 
+/// A number from the API as the type that the protocol has for it.
+pub(crate) fn bounded<T: TryFrom<i64>>(
+    field: &str,
+    value: Option<i64>,
+    least: i64,
+    most: i64,
+) -> Result<Option<T>, String> {
+    let convert = |value| T::try_from(value).ok().filter(|_| (least..=most).contains(&value));
+    value
+        .map(|value| convert(value).ok_or_else(|| format!("{field}: {value} is not between {least} and {most}")))
+        .transpose()
+}
+
 impl From<IpNet> for Range {
     fn from(network: IpNet) -> Self {
         Self { family: Family::of(network.addr()), first: number(network.network()), last: number(network.broadcast()) }

@@ -11,12 +11,12 @@ use slab::Slab;
 use super::socket::Ends;
 use crate::Millis;
 use crate::backend::Lease;
+use crate::counters::Counters;
 use crate::limits::Admission;
-use crate::metrics::Counters;
 
 /// How many flows are compared to find one to evict.
 const EVICTION_SAMPLE: usize = 32;
-const ANSWER_PATIENCE: Millis = 2000;
+const ANSWER_TIMEOUT: Millis = 2000;
 
 /// The listener's descriptor and the client.
 pub(super) type FlowId = (RawFd, Ends);
@@ -56,7 +56,8 @@ impl Flow {
     }
 
     pub(super) fn backend_spoke(&mut self, now: Millis) {
-        (self.last_active, self.last_answer) = (now, Some(now));
+        self.last_active = now;
+        self.last_answer = Some(now);
         self.backend.answered();
         if matches!(self.stage, Stage::Opening { .. }) {
             self.stage = Stage::Open;
@@ -65,7 +66,7 @@ impl Flow {
 
     /// Whether the flow itself contradicts a verdict that its backend is down.
     pub(super) fn is_being_answered(&self, now: Millis) -> bool {
-        self.last_answer.is_some_and(|at| at == self.last_active || now - at < ANSWER_PATIENCE)
+        self.last_answer.is_some_and(|at| at == self.last_active || now - at < ANSWER_TIMEOUT)
     }
 }
 

@@ -27,7 +27,7 @@ pub const OWNER: &str = "config";
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a load waits for new names. k3d allows five seconds in all; a slower name joins when it resolves.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The last good file, with its names resolved.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +48,8 @@ pub fn follow(path: &Path) -> Result<watch::Receiver<Loaded>, ValuesError> {
     let path_for_thread = path.to_owned();
     let follower = move || {
         while !sender.is_closed() {
-            let (changed, mut loaded) = (names.wait(POLL_INTERVAL), None);
+            let changed = names.wait(POLL_INTERVAL);
+            let mut loaded = None;
             if file.was_rewritten(Instant::now()) {
                 loaded = reload(&path_for_thread, &sender.borrow().values, &mut file);
             }
@@ -59,7 +60,8 @@ pub fn follow(path: &Path) -> Result<watch::Receiver<Loaded>, ValuesError> {
                 sender.send_modify(|state| {
                     state.addresses = names.addresses();
                     if let Some(values) = loaded {
-                        (state.values, state.generation) = (Arc::new(values), state.generation + 1);
+                        state.values = Arc::new(values);
+                        state.generation += 1;
                     }
                 });
             }
@@ -82,7 +84,7 @@ fn reload(path: &Path, previous: &Values, file: &mut WatchedFile) -> Option<Valu
 
 fn adopt(path: &Path, values: &Values, names: &mut Names) {
     values.log_warnings(path);
-    names.follow(values.ports.values().flatten(), LOOKUP_PATIENCE);
+    names.follow(values.ports.values().flatten(), LOOKUP_TIMEOUT);
 }
 
 impl Loaded {

@@ -1,86 +1,130 @@
-//! Which tracked flows a change of routes leaves pointing at the wrong place.
+//! Which tracked flows a change of rules leaves pointing at the wrong place.
+//!
+//! TCP and SCTP are left out: a connection to a pod that is gone ends by itself, and the next one starts afresh.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use moorlb_net::{Delivery, Family, Frontend, Protocol, Route};
+use moorlb_net::rules::{BackendGroup, ServiceRules};
+use moorlb_net::{Family, Frontend, Protocol};
 
-use super::ruleset::keyword;
 use crate::conntrack::{self, Flow};
-use crate::nft::{self, TABLE};
 
-/// UDP frontends whose flows must be looked at, each with whether MoorLB was translating it.
-pub(super) type Suspects = BTreeMap<Frontend, bool>;
+/// UDP frontends whose flows must be looked at. They are kept until a flush succeeds.
+#[derive(Default)]
+pub(super) struct Suspects(BTreeMap<Frontend, Suspect>);
 
-/// TCP and SCTP are left out: a connection to a pod that is gone ends by itself, and the next one starts afresh.
-pub(super) fn suspects(old: &Delivery, changed: &[Frontend]) -> impl Iterator<Item = (Frontend, bool)> {
-    let changed = changed.iter().copied().filter(|frontend| frontend.port.protocol == Protocol::Udp);
-    changed.map(|frontend| (frontend, old.routes.get(&frontend).is_some_and(|route| !route.delegated)))
+#[derive(Default)]
+struct Suspect {
+    /// MoorLB was translating it.
+    was_ours: bool,
+    /// Of the Service that has it.
+    rules: Option<Arc<ServiceRules>>,
 }
 
-pub(super) fn flush(suspects: &Suspects, delivery: &Delivery) -> io::Result<()> {
-    let kinds: BTreeSet<_> = suspects.keys().map(|f| (Family::of(f.address), f.port.protocol)).collect();
-    kinds.into_iter().try_for_each(|(family, protocol)| {
-        conntrack::delete(family, protocol, |flow| {
-            let route = delivery.routes.get(&flow.frontend).map(AsRef::as_ref);
-            suspects.get(&flow.frontend).is_some_and(|was_ours| is_stale(flow, *was_ours, route))
-        })
-    })
-}
-
-fn is_stale(flow: &Flow, was_ours: bool, route: Option<&Route>) -> bool {
-    match route {
-        Some(route) if !route.admits(flow.client) => true,
-        Some(route) if !route.delegated => {
-            !route.backends().any(|backend| backend.address == flow.backend) && !route.draining.contains(&flow.backend)
+impl Suspects {
+    /// Notes frontends that are leaving the tables, if only to come back by [`Self::arrive`].
+    pub(super) fn leave(&mut self, frontends: impl IntoIterator<Item = Frontend>, was_ours: bool) {
+        for frontend in frontends.into_iter().filter(is_udp) {
+            let suspect = self.0.entry(frontend).or_default();
+            suspect.was_ours |= was_ours;
+            suspect.rules = None;
         }
+    }
+
+    pub(super) fn leave_service(&mut self, rules: &ServiceRules) {
+        self.leave(rules.routes.iter().map(|route| route.frontend), !rules.delegated);
+    }
+
+    pub(super) fn arrive(&mut self, rules: &Arc<ServiceRules>) {
+        for frontend in rules.routes.iter().map(|route| route.frontend).filter(is_udp) {
+            self.0.entry(frontend).or_default().rules = Some(Arc::clone(rules));
+        }
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        for family in self.0.keys().map(|frontend| Family::of(frontend.address)).collect::<BTreeSet<_>>() {
+            conntrack::delete(family, Protocol::Udp, |flow| {
+                self.0.get(&flow.frontend).is_some_and(|one| is_stale(flow, one.was_ours, one.rules.as_deref()))
+            })?;
+        }
+        self.0.clear();
+        Ok(())
+    }
+}
+
+/// Whether both keep the same flows. Reading the tracked flows is dear, and many changes are only for eBPF.
+pub(super) fn keep_the_same(old: &ServiceRules, new: &ServiceRules) -> bool {
+    let has_the_same =
+        |(old, new): (&BackendGroup, &BackendGroup)| old.backends().eq(new.backends()) && old.draining == new.draining;
+    old.routes == new.routes
+        && old.allowed == new.allowed
+        && old.delegated == new.delegated
+        && old.groups.len() == new.groups.len()
+        && old.groups.iter().zip(&new.groups).all(has_the_same)
+}
+
+fn is_udp(frontend: &Frontend) -> bool {
+    frontend.port.protocol == Protocol::Udp
+}
+
+fn is_stale(flow: &Flow, was_ours: bool, rules: Option<&ServiceRules>) -> bool {
+    match rules {
+        Some(rules) if !rules.admits(flow.client) => true,
+        Some(rules) if !rules.delegated => !has_backend(rules, flow),
         _ => was_ours && flow.is_translated(),
     }
 }
 
-/// The frontends that the kernel translates now, which an earlier agent may have left. `None` without the table.
-pub(super) fn installed(family: Family) -> Option<Vec<Frontend>> {
-    let listing = nft::run(&["--json", "--numeric", "list", "set", keyword(family), TABLE, "frontends"], "").ok()?;
-    let listing: serde_json::Value = serde_json::from_str(&listing).ok()?;
-    let set = listing["nftables"].as_array()?.iter().find_map(|object| object.get("set"))?;
-    let frontend = |element: &serde_json::Value| {
-        let [address, protocol, number] = &element["concat"].as_array()?[..] else { return None };
-        let protocol = Protocol::ALL.into_iter().find(|known| *protocol == known.number())?;
-        let port = moorlb_net::Port { protocol, number: number.as_u64()?.try_into().ok()? };
-        Some(Frontend { address: address.as_str()?.parse().ok()?, port })
-    };
-    Some(set["elem"].as_array().into_iter().flatten().filter_map(frontend).collect())
+fn has_backend(rules: &ServiceRules, flow: &Flow) -> bool {
+    let Some(route) = rules.route(&flow.frontend) else { return false };
+    let Some(group) = rules.groups.get(route.group) else { return false };
+    let mut backends = group.backends().chain(group.draining.iter());
+    backends.any(|backend| SocketAddr::new(backend.address, backend.port.unwrap_or(route.target_port)) == flow.backend)
 }
 
 #[cfg(test)]
 mod tests {
-    use moorlb_net::Backend;
+    use moorlb_net::Entrance;
+    use moorlb_net::rules::{Backend, Route};
 
     use super::*;
 
+    fn frontend() -> Frontend {
+        Frontend { address: [192, 0, 2, 1].into(), port: "UDP/53".parse().unwrap() }
+    }
+
     fn flow_to(backend: &str) -> Flow {
-        let frontend = Frontend { address: [192, 0, 2, 1].into(), port: "UDP/53".parse().unwrap() };
-        Flow { client: [198, 51, 100, 7].into(), frontend, backend: backend.parse().unwrap() }
+        Flow { client: [198, 51, 100, 7].into(), frontend: frontend(), backend: backend.parse().unwrap() }
     }
 
     #[test]
     fn only_flows_to_removed_endpoints_or_from_barred_clients_are_stale() {
-        let route = Route {
-            inside: [Backend { address: "10.0.0.1:53".parse().unwrap(), local: false }].into(),
-            draining: ["10.0.0.2:53".parse().unwrap()].into(),
-            ..Route::default()
+        let backend = |host, port| Backend { address: [10, 0, 0, host].into(), port, local: false };
+        let rules = ServiceRules {
+            routes: vec![Route { frontend: frontend(), entrance: Entrance::Floating, group: 0, target_port: 53 }],
+            groups: vec![BackendGroup {
+                inside: [backend(1, None), backend(4, Some(54))].into(),
+                draining: [backend(2, None)].into(),
+                ..BackendGroup::default()
+            }],
+            ..ServiceRules::default()
         };
-        let stale = |backend, route: &Route| is_stale(&flow_to(backend), true, Some(route));
-        assert!(!stale("10.0.0.1:53", &route));
-        assert!(!stale("10.0.0.2:53", &route));
-        assert!(stale("10.0.0.3:53", &route));
-        assert!(stale("192.0.2.1:53", &route), "a flow older than the rule");
-        assert!(stale("10.0.0.1:53", &Route { allowed: Some([].into()), ..route }));
+        let stale = |backend, rules: &ServiceRules| is_stale(&flow_to(backend), true, Some(rules));
+        assert!(!stale("10.0.0.1:53", &rules));
+        assert!(!stale("10.0.0.2:53", &rules));
+        assert!(stale("10.0.0.3:53", &rules));
+        assert!(!stale("10.0.0.4:54", &rules));
+        assert!(stale("10.0.0.4:53", &rules));
+        assert!(stale("192.0.2.1:53", &rules), "a flow older than the rule");
+        assert!(stale("10.0.0.1:53", &ServiceRules { allowed: Some([].into()), ..rules }));
     }
 
     #[test]
     fn flows_that_others_translated_are_left_alone() {
-        let delegated = Route { delegated: true, ..Route::default() };
+        let delegated = ServiceRules { delegated: true, ..ServiceRules::default() };
         assert!(!is_stale(&flow_to("10.0.0.1:53"), false, Some(&delegated)));
         assert!(!is_stale(&flow_to("10.0.0.1:53"), false, None));
         assert!(!is_stale(&flow_to("192.0.2.1:53"), true, None));

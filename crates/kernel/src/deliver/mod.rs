@@ -4,71 +4,49 @@
 
 mod elements;
 mod flows;
+mod installed;
+mod numbers;
+mod ranges;
 mod ruleset;
+mod service;
 mod support;
+mod tables;
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use moorlb_net::{Delivery, Family, Frontend, Protocol};
+use moorlb_net::rules::{NodeRules, RuleChanges, Services};
 
-pub use self::support::{Absence, Feature, Support};
+use self::elements::Elements;
+use self::flows::Suspects;
+pub use self::ruleset::Feature;
+pub use self::support::{Absence, Support};
+use self::tables::Tables;
 use crate::nft::{self, Error, Monitor};
 
-/// How often a kernel that lacks something is asked again. Its modules may have been installed since.
-const SURVEY_EVERY: Duration = Duration::from_secs(60);
-
-/// Keeps the kernel equal to the latest [`Delivery`].
+/// Applies rules to the kernel, and reports what becomes of them.
 pub struct Deliver {
     support: Support,
-    /// Set while the kernel refuses a part of the rules.
-    surveyed: Option<Instant>,
-    lapse: Duration,
+    expiry: Duration,
     monitor: Monitor,
-    state: State,
-    renewed: Option<Instant>,
-    /// Kept until a flush succeeds.
-    suspects: flows::Suspects,
+    /// What was last asked for.
+    tables: Tables,
+    /// The kernel has taken it.
+    is_loaded: bool,
+    suspects: Suspects,
     cannot_flush: bool,
 }
 
-enum State {
-    /// Nothing is known of the tables, except what was last put there.
-    Unknown(Arc<Delivery>),
-    /// An earlier agent's tables, left alone for as long as the plan stays this.
-    Adopted(Arc<Delivery>),
-    Loaded(Arc<Delivery>),
-}
-
-impl State {
-    fn delivery(&self) -> &Arc<Delivery> {
-        let (Self::Unknown(delivery) | Self::Adopted(delivery) | Self::Loaded(delivery)) = self;
-        delivery
-    }
-}
-
-/// What [`Deliver::apply`] had to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Applied {
-    Nothing,
-    Difference,
-    Whole,
-    /// Someone else had changed the tables.
-    Repair,
-}
-
 impl Deliver {
-    /// The tables stop acting `lapse` after the last call of [`Self::apply`], at the latest.
-    pub fn open(lapse: Duration) -> Result<Self, Error> {
+    /// Changes nothing. The tables stop acting `expiry` after the last [`Self::load`] or [`Self::renew`].
+    pub fn open(expiry: Duration) -> Result<Self, Error> {
         nft::version()?;
         Ok(Self {
             support: Support::presumed(),
-            surveyed: None,
-            lapse,
+            expiry,
             monitor: Monitor::open()?,
-            state: State::Unknown(Arc::default()),
-            renewed: None,
-            suspects: flows::Suspects::new(),
+            tables: Tables::default(),
+            is_loaded: false,
+            suspects: Suspects::default(),
             cannot_flush: false,
         })
     }
@@ -78,90 +56,74 @@ impl Deliver {
         &self.support
     }
 
-    /// Says that `delivery` comes from a cache and may be older than the tables, which then stay until it changes.
-    pub fn adopt(&mut self, delivery: Arc<Delivery>) {
-        self.state = State::Adopted(delivery);
-    }
-
-    /// Ends [`Self::adopt`]: the next delivery replaces the tables.
-    pub fn disown(&mut self) {
-        if let State::Adopted(delivery) = &self.state {
-            self.state = State::Unknown(Arc::clone(delivery));
+    /// Replaces the tables in one transaction. Open connections do not notice, and clients keep their pods.
+    pub fn load(&mut self, node: &NodeRules, services: &Services) -> Result<(), Error> {
+        self.is_loaded = false;
+        for rules in self.tables.services() {
+            self.suspects.leave_service(rules);
         }
-    }
-
-    /// Also repairs damage and postpones the lapse, so call it every second even if nothing changed.
-    pub fn apply(&mut self, delivery: &Arc<Delivery>) -> Result<Applied, Error> {
-        let tampered = self.monitor.take_tampered();
-        if self.surveyed.is_some_and(|surveyed| surveyed.elapsed() > SURVEY_EVERY) && self.survey()? {
-            self.state = State::Unknown(Arc::clone(self.state.delivery()));
+        self.suspects.leave(self.support.families().into_iter().filter_map(installed::frontends).flatten(), true);
+        for rules in services.values() {
+            self.suspects.arrive(rules);
         }
-        let old = Arc::clone(self.state.delivery());
-        let same = Arc::ptr_eq(&old, delivery) || old == *delivery;
-        let changed = if same { Vec::new() } else { old.changed_frontends(delivery) };
-        // Until a transaction has succeeded below.
-        let state = std::mem::replace(&mut self.state, State::Unknown(Arc::clone(&old)));
-        let applied = match state {
-            State::Adopted(_) if same && !tampered && self.update(String::new()) => {
-                self.state = state;
-                return Ok(Applied::Nothing);
-            }
-            State::Loaded(_) if !tampered && same && self.update(String::new()) => Applied::Nothing,
-            State::Loaded(_)
-                if !tampered
-                    && !same
-                    && self.update(elements::difference(&old, delivery, &changed, &self.support.families())) =>
-            {
-                Applied::Difference
-            }
-            _ => {
-                self.load(delivery)?;
-                if matches!(state, State::Loaded(_)) { Applied::Repair } else { Applied::Whole }
-            }
-        };
-        self.state = State::Loaded(Arc::clone(delivery));
-        self.suspect(flows::suspects(&old, &changed));
-        let flushed = flows::flush(&self.suspects, delivery);
-        match &flushed {
-            Ok(()) => self.suspects.clear(),
-            Err(_) if self.cannot_flush => {}
-            Err(error) => tracing::warn!(%error, "cannot delete stale UDP flows; trying again"),
+        match self.replace(node, services) {
+            Err(Error::Refused(_)) if self.survey()? => self.replace(node, services)?,
+            outcome => outcome?,
         }
-        self.cannot_flush = flushed.is_err();
-        Ok(applied)
-    }
-
-    /// False if the tables are not what they should be.
-    fn update(&mut self, mut script: String) -> bool {
-        if self.renewed.is_none_or(|renewed| renewed.elapsed() > self.lapse / 15) {
-            script.extend(self.support.tables().map(|(family, _)| ruleset::renew(family, self.lapse)));
-            self.renewed = Some(Instant::now());
-        }
-        script.is_empty()
-            || self.monitor.commit(&script).inspect_err(|error| tracing::warn!(%error, "reloading")).is_ok()
-    }
-
-    /// Replaces the tables in one transaction. Open connections do not notice.
-    fn load(&mut self, delivery: &Delivery) -> Result<(), Error> {
-        let left = installed(self.support.families()).filter(|frontend| frontend.port.protocol == Protocol::Udp);
-        self.suspect(left.map(|frontend| (frontend, true)).collect::<Vec<_>>());
-        let all = Vec::from_iter(delivery.routes.keys().copied());
-        self.suspect(flows::suspects(&Delivery::default(), &all));
-        match self.commit_whole(delivery, &all) {
-            Err(Error::Refused(_)) if self.survey()? => self.commit_whole(delivery, &all),
-            outcome => outcome,
-        }
-    }
-
-    fn commit_whole(&mut self, delivery: &Delivery, all: &[Frontend]) -> Result<(), Error> {
-        let table = |(family, missing)| {
-            ruleset::delete(family) + &ruleset::create(family, missing) + &ruleset::renew(family, self.lapse)
-        };
-        let tables: String = self.support.tables().map(table).collect();
-        let elements = elements::difference(&Delivery::default(), delivery, all, &self.support.families());
-        self.monitor.commit(&(tables + &elements))?;
-        self.renewed = Some(Instant::now());
+        self.is_loaded = true;
+        self.flush();
         Ok(())
+    }
+
+    /// Changes what differs, in one transaction. It needs a [`Self::load`] first, and another after any error.
+    pub fn update(&mut self, node: &NodeRules, changes: &RuleChanges) -> Result<(), Error> {
+        if !self.is_loaded {
+            return Err(Error::NotLoaded);
+        }
+        self.suspect(changes);
+        let script = self.tables.change(node, changes, &self.support.families());
+        if !script.is_empty() {
+            self.monitor.commit(&script).inspect_err(|_| self.is_loaded = false)?;
+        }
+        self.flush();
+        Ok(())
+    }
+
+    /// Postpones the expiry, also of an earlier agent's tables. Fails if they are missing.
+    pub fn renew(&mut self) -> Result<(), Error> {
+        let script: String = self.support.tables().map(|(family, _)| ruleset::renew(family, self.expiry)).collect();
+        self.monitor.commit(&script)
+    }
+
+    /// Whether someone else may have changed the tables since the last load, or since [`Self::open`] without one.
+    ///
+    /// Also tries again to delete stale UDP flows, if that has failed.
+    pub fn is_damaged(&mut self) -> bool {
+        if self.is_loaded {
+            self.flush();
+        }
+        self.monitor.is_tampered()
+    }
+
+    /// Asks again if the kernel lacked something, whose module may have been installed since. True calls for a load.
+    pub fn resurvey(&mut self) -> Result<bool, Error> {
+        if self.support == Support::presumed() { Ok(false) } else { self.survey() }
+    }
+
+    fn replace(&mut self, node: &NodeRules, services: &Services) -> Result<(), Error> {
+        let families = self.support.families();
+        let mut script = String::new();
+        for (family, missing) in self.support.tables() {
+            script += &ruleset::delete(family);
+            script += &ruleset::create(family, missing);
+            script += &ruleset::renew(family, self.expiry);
+        }
+        self.tables = Tables::default();
+        let all = services.iter().map(|(id, rules)| (*id, Some(rules.clone()))).collect();
+        script += &self.tables.change(node, &all, &families);
+        script += &installed::clients(&families).script_from(&Elements::default(), &families);
+        self.monitor.reset();
+        self.monitor.commit(&script)
     }
 
     /// Returns whether there are other rules to load now. A kernel that takes no family at all is left to say so.
@@ -170,33 +132,51 @@ impl Deliver {
         let is_new = found != self.support && found.tables().next().is_some();
         if is_new {
             self.support = found;
+            self.is_loaded = false;
         }
-        self.surveyed = (self.support != Support::presumed()).then(Instant::now);
         Ok(is_new)
     }
 
-    fn suspect(&mut self, frontends: impl IntoIterator<Item = (Frontend, bool)>) {
-        for (frontend, was_ours) in frontends {
-            *self.suspects.entry(frontend).or_default() |= was_ours;
+    fn suspect(&mut self, changes: &RuleChanges) {
+        let mut arriving = Vec::new();
+        for (id, new) in changes {
+            let old = self.tables.service(*id);
+            if old.zip(new.as_ref()).is_some_and(|(old, new)| flows::keep_the_same(old, new)) {
+                continue;
+            }
+            if let Some(old) = old {
+                self.suspects.leave_service(old);
+            }
+            arriving.extend(new);
         }
+        // Last, since a frontend can pass from one Service to another.
+        for rules in arriving {
+            self.suspects.arrive(rules);
+        }
+    }
+
+    fn flush(&mut self) {
+        let outcome = self.suspects.flush();
+        if let Err(error) = &outcome
+            && !self.cannot_flush
+        {
+            tracing::warn!(%error, "cannot delete stale UDP flows; trying again");
+        }
+        self.cannot_flush = outcome.is_err();
     }
 }
 
 /// Removes the tables, and the flows that they translated.
 pub fn remove() -> Result<(), Error> {
-    let mut frontends = flows::Suspects::new();
+    let mut suspects = Suspects::default();
     for family in Support::presumed().families() {
-        let left = flows::installed(family);
+        let left = installed::frontends(family);
         match nft::commit(&ruleset::delete(family)) {
             // The kernel has no nftables for this family.
             Err(Error::Refused(_)) if left.is_none() => {}
             outcome => outcome?,
         }
-        frontends.extend(left.into_iter().flatten().map(|frontend| (frontend, true)));
+        suspects.leave(left.into_iter().flatten(), true);
     }
-    Ok(flows::flush(&frontends, &Delivery::default())?)
-}
-
-fn installed(families: Vec<Family>) -> impl Iterator<Item = Frontend> {
-    families.into_iter().filter_map(flows::installed).flatten()
+    Ok(suspects.flush()?)
 }

@@ -1,49 +1,43 @@
-//! The rules. They are the same whatever the Services are; only the sets' elements change.
+//! The rules. They are the same whatever the Services are, except for one chain for each affinity timeout in use.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 use std::time::Duration;
 
-use moorlb_net::{Family, LOCAL_PRIORITY, Route, UNREAD_PRIORITY};
+use moorlb_net::affinity::{BUCKET_SEED, BUCKETS, POD_PRIORITY};
+use moorlb_net::rules::BackendGroup;
+use moorlb_net::{Family, KEPT_PRIORITY, LOCAL_PRIORITY, UNREAD_PRIORITY};
 
-use super::support::Feature;
+use super::numbers::{
+    ADMITTED, BACKEND_TAG, BY_CLIENT, Class, DENIED, PICKER_BITS, SERVICE_TAG, SIDE_BITS, Side, TAG_BITS,
+};
+use super::ranges;
 use crate::nft::TABLE;
 
-/// Under affinity a client's address is hashed into this many buckets.
-pub(super) const BUCKETS: u32 = 256;
-/// Fixed, so that every node and release puts a client in the same bucket.
-const BUCKET_SEED: u32 = 0x6d6f_6f72;
+/// How many clients of one family are remembered, for all Services together.
+pub(super) const MAX_CLIENTS: usize = 65_536;
 /// Each draw hits with a chance above one half, so fewer than 1 in 64 connections get the uneven last resort.
 const DRAWS: usize = 6;
 
-/// One of a route's three lists of backends. Each has its own slots in the `backends` map.
-#[derive(Clone, Copy)]
-pub(super) enum Side {
-    Inside,
-    Outside,
-    Steered,
+/// A part of nftables that the rules can do without.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Fib,
+    Reject,
+    Redirect,
+    Hash,
 }
 
-impl Side {
-    pub(super) fn name(self) -> &'static str {
+impl Feature {
+    pub(super) const ALL: [Self; 4] = [Self::Fib, Self::Reject, Self::Redirect, Self::Hash];
+
+    /// As nft spells it.
+    pub fn keyword(self) -> &'static str {
         match self {
-            Self::Inside => "inside",
-            Self::Outside => "outside",
-            Self::Steered => "steered",
+            Self::Fib => "fib",
+            Self::Reject => "reject",
+            Self::Redirect => "redirect",
+            Self::Hash => "jhash",
         }
-    }
-
-    pub(super) fn first_slot(self) -> usize {
-        self as usize * Route::MAX_BACKENDS
-    }
-
-    /// The chain that draws one of this many backends at random.
-    pub(super) fn random_picker(self, backends: usize) -> String {
-        format!("{}_{}", self.name(), backends.next_power_of_two())
-    }
-
-    pub(super) fn affinity_picker(self) -> String {
-        format!("{}_by_client", self.name())
     }
 }
 
@@ -57,26 +51,17 @@ pub(super) fn delete(family: Family) -> String {
 }
 
 pub(super) fn create(family: Family, missing: &BTreeSet<Feature>) -> String {
-    let (address_type, icmp) = if family == Family::V4 { ("ipv4_addr", "icmp") } else { ("ipv6_addr", "icmpv6") };
     let mut present: Vec<_> =
         Feature::ALL.into_iter().filter(|one| !missing.contains(one)).map(Feature::keyword).collect();
     present.push(keyword(family));
-    let lines = include_str!("ruleset.nft").lines().filter(|line| applies(line, &present));
-    let sides = [Side::Inside, Side::Outside, Side::Steered];
-    let class = |priority: u32| format!("{:x}:{:x}", priority >> 16, priority & 0xffff);
-    (lines.collect::<Vec<_>>().join("\n") + "\n")
-        .replace("$pickers", &sides.map(|side| pickers(side, !missing.contains(&Feature::Hash))).concat())
-        .replace("$steered", &class(LOCAL_PRIORITY))
-        .replace("$unread", &class(UNREAD_PRIORITY))
-        .replace("$frontend", "$ip daddr . meta l4proto . th dport")
-        .replace(
-            "$original",
-            "meta l4proto { tcp, udp, sctp } ct original $ip daddr . meta l4proto . ct original proto-dst",
-        )
-        .replace("$zero", "numgen random mod 1")
-        .replace("$addr", address_type)
-        .replace("$icmp", icmp)
-        .replace("$ip", keyword(family))
+    let lines: Vec<_> = include_str!("ruleset.nft").lines().filter(|line| applies(line, &present)).collect();
+    let text = (lines.join("\n") + "\n")
+        .replace("$generated", &(draw_chains() + &Side::ALL.map(side_chains).concat()))
+        .replace("$prefixes", &prefix_rules(family))
+        .replace("$copy", &copy_rules())
+        .replace("$pickers", &pickers())
+        .replace("$recalls", &Side::ALL.map(recall_verdict).join(", "));
+    expand(text, family)
 }
 
 /// Whether the conditions at the end of a line of the ruleset hold.
@@ -88,26 +73,142 @@ fn applies(line: &str, present: &[&str]) -> bool {
     })
 }
 
-pub(super) fn renew(family: Family, lapse: Duration) -> String {
-    let (ip, seconds) = (keyword(family), lapse.as_secs());
+/// Replaces the ruleset's words. A word comes before those that it begins with, and before those that it uses.
+fn expand(text: String, family: Family) -> String {
+    let classes = [
+        ("$admitted", ADMITTED),
+        ("$denied", DENIED),
+        ("$steered", LOCAL_PRIORITY),
+        ("$kept", KEPT_PRIORITY),
+        ("$unread", UNREAD_PRIORITY),
+        ("$chosen_tag", POD_PRIORITY),
+        ("$backend_tag", BACKEND_TAG),
+        ("$service_tag", SERVICE_TAG),
+        ("$side_bits", SIDE_BITS),
+        ("$picker_bits", PICKER_BITS),
+    ];
+    let phrases = [
+        ("$tag", &*format!("meta priority & {}", Class(TAG_BITS))),
+        ("$list", &format!("meta priority & {}", Class(!PICKER_BITS))),
+        ("$buckets", &format!("mod {BUCKETS} seed {BUCKET_SEED:#x}")),
+        ("$max_clients", &MAX_CLIENTS.to_string()),
+        ("$briefly", "size 131072; flags dynamic, timeout; timeout 2s;"),
+        ("$group", "meta priority set $frontend map @groups"),
+        ("$original_group", "$transport meta priority set $addressed map @groups"),
+        ("$original", "$transport $addressed"),
+        ("$service", "meta priority set meta priority map @sticky"),
+        ("$timeout", "meta priority set meta priority map @timeouts"),
+        ("$frontend", "$ip daddr . meta l4proto . th dport"),
+        ("$addressed", "ct original $ip daddr . meta l4proto . ct original proto-dst"),
+        ("$transport", "meta l4proto { tcp, udp, sctp }"),
+        ("$connection", "ct id . th sport"),
+        ("$client", client_key(family)),
+        ("$zero", "numgen random mod 1"),
+        ("$addr", if family == Family::V4 { "ipv4_addr" } else { "ipv6_addr" }),
+        ("$icmp", if family == Family::V4 { "icmp" } else { "icmpv6" }),
+        ("$ip", keyword(family)),
+    ];
+    let text = classes.iter().fold(text, |text, (word, class)| text.replace(word, &Class(*class).to_string()));
+    phrases.iter().fold(text, |text, (word, phrase)| text.replace(word, phrase))
+}
+
+/// The Service and the client's address. Of IPv6 only the /64 and the last 32 bits fit.
+fn client_key(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "meta priority . ip saddr",
+        Family::V6 => "meta priority . @nh,64,64 . @nh,160,32",
+    }
+}
+
+pub(super) fn renew(family: Family, expiry: Duration) -> String {
+    let ip = keyword(family);
+    let seconds = expiry.as_secs();
     format!("flush set {ip} {TABLE} alive\nadd element {ip} {TABLE} alive {{ 0 timeout {seconds}s }}\n")
+}
+
+/// A rule's timeout is a constant, so each one that a Service asks for needs a chain.
+pub(super) fn add_timeout(family: Family, seconds: u32) -> String {
+    let key = Class(seconds);
+    let update = format!("update @clients {{ $client timeout {seconds}s : meta mark }}");
+    let script = format!(
+        "add chain $ip {TABLE} remember_{seconds}s\n\
+         add rule $ip {TABLE} remember_{seconds}s $original_group $service {update}\n\
+         add element $ip {TABLE} timeout_chains {{ {key} : goto remember_{seconds}s }}\n"
+    );
+    expand(script, family)
+}
+
+pub(super) fn delete_timeout(family: Family, seconds: u32) -> String {
+    let ip = keyword(family);
+    let key = Class(seconds);
+    format!("delete element {ip} {TABLE} timeout_chains {{ {key} }}\ndelete chain {ip} {TABLE} remember_{seconds}s\n")
+}
+
+fn chain(name: &str, rules: impl IntoIterator<Item = String>) -> String {
+    let rules: String = rules.into_iter().map(|rule| format!("\t\t{rule}\n")).collect();
+    format!("\tchain {name} {{\n{rules}\t}}\n")
+}
+
+fn exponents() -> impl Iterator<Item = u32> {
+    0..=BackendGroup::MAX_BACKENDS.ilog2()
 }
 
 /// A rule's modulus is a constant, so there is a chain for each power of two. With fewer backends than that, a draw
 /// can find its slot empty; the rule then does nothing and the next one draws again.
-fn pickers(side: Side, has_hash: bool) -> String {
-    let mut text = String::new();
-    let mut chain = |name: String, draws: Vec<String>| {
-        let first = side.first_slot();
-        let rule = |draw| format!("\t\tdnat $ip addr . port to $frontend . {draw} offset {first} map @backends\n");
-        writeln!(text, "\tchain {name} {{\n{}\t}}", draws.into_iter().map(rule).collect::<String>()).ok();
-    };
-    for size in (0..=Route::MAX_BACKENDS.ilog2()).map(|exponent| 1 << exponent) {
+fn draw_chains() -> String {
+    let draw = |modulus| format!("meta priority set $list . numgen random mod {modulus} map @slots goto translate");
+    let of_size = |size: u32| {
         let moduli = if size <= 2 { vec![size] } else { [vec![size; DRAWS], vec![size / 2]].concat() };
-        chain(side.random_picker(size), moduli.iter().map(|modulus| format!("numgen random mod {modulus}")).collect());
+        chain(&format!("draw_{size}"), moduli.into_iter().map(draw))
+    };
+    exponents().map(|exponent| of_size(1 << exponent)).collect()
+}
+
+fn pickers() -> String {
+    let draws = exponents().map(|exponent| format!("{} : goto draw_{}, ", Class(exponent), 1 << exponent));
+    draws.collect::<String>() + &format!("{} : goto by_client", Class(BY_CLIENT))
+}
+
+/// `recall` needs the priority for itself, so only the calling chain still knows which list applies.
+fn side_chains(side: Side) -> String {
+    let find = format!("$group meta priority set meta priority | {} map @lists goto pick", Class(side.bits()));
+    let resume = format!("meta priority set meta priority | {} goto find_member", Class(side.bits() | BY_CLIENT));
+    chain(&format!("try_{}", side.name()), [find])
+        + &chain(&format!("recall_{}", side.name()), ["jump recall".to_owned(), resume])
+}
+
+fn recall_verdict(side: Side) -> String {
+    format!("{} : goto recall_{}", Class(side.bits()), side.name())
+}
+
+/// Copies the priority, without its tag, into a mark of zero.
+fn copy_rules() -> String {
+    let rule = |bit| format!("\t\tmeta priority & {} != none meta mark set meta mark | {bit}\n", Class(bit));
+    (0..TAG_BITS.trailing_zeros()).map(|position| rule(1 << position)).collect()
+}
+
+/// One lookup for each prefix length, the longest first.
+fn prefix_rules(family: Family) -> String {
+    let rule = |length| {
+        let mask = ranges::netmask(family, length);
+        format!("\t\tmeta priority set $ip saddr & {mask} . meta priority . $zero offset {length} map @ranges return\n")
+    };
+    (0..=ranges::width(family)).rev().map(rule).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::isolation::in_namespace;
+
+    #[test]
+    fn the_rules_load_without_each_optional_feature() {
+        in_namespace(|| {
+            for (family, feature) in Family::BOTH.into_iter().flat_map(|family| Feature::ALL.map(|one| (family, one))) {
+                crate::nft::commit(&(delete(family) + &create(family, &[feature].into()))).unwrap();
+                let listing = crate::nft::run(&["list", "table", keyword(family), TABLE], "").unwrap();
+                assert!(!listing.contains(feature.keyword()), "{feature:?}");
+            }
+        });
     }
-    // Without the hash all clients get one bucket's pod, which still keeps each on its own.
-    let bucket = if has_hash { format!("jhash $ip saddr mod {BUCKETS} seed {BUCKET_SEED:#x}") } else { "$zero".into() };
-    chain(side.affinity_picker(), vec![bucket]);
-    text
 }

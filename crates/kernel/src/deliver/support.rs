@@ -4,18 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use moorlb_net::Family;
 
-use super::ruleset;
+use super::ruleset::{self, Feature};
 use crate::host;
 use crate::nft::{self, Error, TABLE};
-
-/// A part of nftables that the rules can do without.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Feature {
-    Fib,
-    Reject,
-    Redirect,
-    Hash,
-}
 
 /// Why a family has no table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,18 +22,6 @@ pub enum Absence {
 pub struct Support(pub BTreeMap<Family, Result<BTreeSet<Feature>, Absence>>);
 
 impl Feature {
-    pub(super) const ALL: [Self; 4] = [Self::Fib, Self::Reject, Self::Redirect, Self::Hash];
-
-    /// As nft spells it.
-    pub fn keyword(self) -> &'static str {
-        match self {
-            Self::Fib => "fib",
-            Self::Reject => "reject",
-            Self::Redirect => "redirect",
-            Self::Hash => "jhash",
-        }
-    }
-
     /// A table that needs nothing else optional.
     fn trial(self, family: Family) -> String {
         let ip = ruleset::keyword(family);

@@ -1,12 +1,14 @@
 //! Talking to nftables: the `nft` program writes, and netlink tells who else did.
 
+mod listing;
 mod monitor;
 
+pub(crate) use listing::{Element, elements};
 pub(crate) use monitor::Monitor;
 pub use monitor::generation;
 
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread;
 
 /// The name of every table that MoorLB makes.
@@ -20,6 +22,8 @@ pub enum Error {
     NotPermitted,
     #[error("nft refused the rules ({0}): MoorLB needs nft 1.0.6 and Linux 5.10 or later, with nftables NAT")]
     Refused(String),
+    #[error("the nftables rules must be loaded before they can be changed")]
+    NotLoaded,
     #[error("cannot use nftables: {0}")]
     Io(io::Error),
 }
@@ -51,12 +55,19 @@ pub fn version() -> Result<String, Error> {
 }
 
 pub(crate) fn run(arguments: &[&str], input: &str) -> Result<String, Error> {
+    finish(start(arguments)?, input)
+}
+
+fn start(arguments: &[&str]) -> Result<Child, Error> {
     let mut command = Command::new("nft");
     command.args(arguments).env("LC_ALL", "C").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().map_err(|error| match error.kind() {
+    command.spawn().map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => Error::Missing,
         _ => error.into(),
-    })?;
+    })
+}
+
+fn finish(mut child: Child, input: &str) -> Result<String, Error> {
     let stdin = child.stdin.take();
     let output = thread::scope(|scope| {
         // A failed write means that nft has exited, and its own message says why.

@@ -36,12 +36,12 @@ pub fn source_for(remote: SocketAddr) -> io::Result<SocketAddr> {
     Ok(with_port(std::net::UdpSocket::from(socket).local_addr()?, 0))
 }
 
-/// Connects from `local`. The connection fails if what we send goes unread for `patience` (as in RFC 9687).
+/// Connects from `local`. The connection fails if what we send goes unread for `send_timeout` (as in RFC 9687).
 pub async fn connect(
     local: SocketAddr,
     remote: SocketAddr,
     password: Option<&Password>,
-    patience: Option<Duration>,
+    send_timeout: Option<Duration>,
 ) -> io::Result<TcpStream> {
     let socket = Socket::new(Domain::for_address(remote), Type::STREAM.nonblocking(), None)?;
     mark_as_control_traffic(&socket, remote)?;
@@ -52,7 +52,7 @@ pub async fn connect(
     }
     socket.bind(&local.into())?;
     let stream = TcpSocket::from_std_stream(socket.into()).connect(remote).await?;
-    socket2::SockRef::from(&stream).set_tcp_user_timeout(patience)?;
+    socket2::SockRef::from(&stream).set_tcp_user_timeout(send_timeout)?;
     Ok(stream)
 }
 

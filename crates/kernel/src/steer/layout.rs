@@ -3,22 +3,32 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use moorlb_net::Frontend;
+use moorlb_net::{Frontend, affinity, mix};
 
 pub(super) const TICK_SHIFT: u32 = 27;
 
-pub(super) const HERE: u32 = 1;
-pub(super) const RELAY: u32 = 2;
+pub(super) const LOCAL: u32 = 1;
+pub(super) const NAT: u32 = 2;
 
 pub(super) const AFFINITY: u32 = 1;
 pub(super) const FLOATING: u32 = 2;
 pub(super) const OWN: u32 = 4;
 pub(super) const SERVES: u32 = 8;
 pub(super) const RELAYS: u32 = 16;
+pub(super) const POD_SET_SHIFT: u32 = 8;
+
+pub(super) const ALIVE: u32 = 1;
+pub(super) const NO_EGRESS_HOOK: u32 = 2;
+
+/// The state of a flow, from `bpf/memory.h`.
+pub(super) const CLOSED: u32 = 2;
 
 pub(super) const GENERATIONS: usize = 8;
 pub(super) const BUCKETS: usize = 3001;
 pub(super) const MEMBERS: usize = 256;
+pub(super) const POD_BUCKETS: usize = affinity::BUCKETS as usize;
+pub(super) const ROWS: usize = 16_384;
+pub(super) const WAYS: usize = 16;
 
 macro_rules! plain_data {
     ($($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -30,19 +40,24 @@ macro_rules! plain_data {
         const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*);
 
         #[expect(unsafe_code, reason = "aya copies map entries as bytes")]
-        // SAFETY: the fields are integers, so every bit pattern is valid, and the assertion rules out padding.
+        // SAFETY: the fields are made of integers, so every bit pattern is valid, and the assertion rules out padding.
         unsafe impl aya::Pod for $name {}
     )*};
 }
 
 plain_data! {
-    struct Settings { seed: u64, renewed: i64, lapse: i64 }
+    struct Settings { seed: u64, renewed: i64, expiry: i64 }
     struct FrontendKey { address: [u8; 16], port: [u8; 2], protocol: u8, zero: [u8; 5] }
     struct FrontendValue { choices: [u64; GENERATIONS], service: u64, ranges: u32, flags: u32 }
     struct Table { members: [u32; MEMBERS], buckets: [u8; BUCKETS], zero: [u8; 3] }
+    struct PodSet { all: [u32; POD_BUCKETS], local: [u32; POD_BUCKETS], timeout: u32 }
+    struct PodKey { set: u64, pod: u32, zero: u32 }
+    struct PodValue { node: u32, priority: u32 }
+    struct Flow { node: u32, state: u32 }
+    struct Row { tags: [u32; WAYS], until: [u32; WAYS], flows: [Flow; WAYS] }
     struct RangeKey { bits: u32, ranges: u32, address: [u8; 16] }
     struct PeerKey { link: u32, node: u32 }
-    struct PeerValue { mac: [u8; 6], own_mac: [u8; 6], alive: u32 }
+    struct PeerValue { mac: [u8; 6], own_mac: [u8; 6], flags: u32 }
     struct SenderKey { mac: [u8; 6], zero: [u8; 2] }
     struct AnswerKey { link: u32, node: u32, probe: u32 }
     struct Counts { packets: u64, bytes: u64, connections: u64 }
@@ -59,6 +74,18 @@ impl From<&Frontend> for FrontendKey {
     }
 }
 
+impl FrontendValue {
+    /// The key of its set of pods, if it has one.
+    pub(super) fn pod_set(&self) -> Option<u64> {
+        let version = self.flags >> POD_SET_SHIFT;
+        (version != 0).then(|| pod_set_key(self.service, version))
+    }
+}
+
+pub(super) fn pod_set_key(service: u64, version: u32) -> u64 {
+    mix(service) ^ u64::from(version)
+}
+
 impl RangeKey {
     pub(super) fn new(ranges: u32, range: &IpNet) -> Self {
         let host_bits = range.max_prefix_len() - range.prefix_len();
@@ -71,7 +98,7 @@ pub(super) fn is_table(choice: u64) -> bool {
     choice >> 32 != 0
 }
 
-fn mapped(address: IpAddr) -> [u8; 16] {
+pub(super) fn mapped(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
         IpAddr::V6(v6) => v6.octets(),

@@ -2,7 +2,8 @@
 //!
 //! Nodes of different releases must build the same table, so nothing here may change.
 
-use moorlb_net::{Share, mix};
+use moorlb_net::mix;
+use moorlb_net::rules::Share;
 
 use super::layout::BUCKETS;
 
@@ -54,13 +55,14 @@ impl Claimant {
 
 #[cfg(test)]
 mod tests {
-    use moorlb_net::{NodeId, Way, stable_hash};
+    use moorlb_net::rules::Path;
+    use moorlb_net::{NodeId, stable_hash};
     use proptest::prelude::*;
 
     use super::*;
 
     fn shares(weights: &[u32]) -> Vec<Share> {
-        let share = |(index, &weight)| Share { node: NodeId::of(&format!("n{index}")), weight, way: Way::HandOver };
+        let share = |(index, &weight)| Share { node: NodeId::of(&format!("n{index}")), weight, path: Path::Direct };
         weights.iter().enumerate().map(share).collect()
     }
 

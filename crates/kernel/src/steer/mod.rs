@@ -3,48 +3,47 @@
 //! Dropping a [`Steer`] leaves the program running. The next one takes its maps over and replaces it without a gap.
 //! Every call blocks, and acts on the calling thread's network namespace.
 
+mod attachment;
 mod image;
 mod layout;
 mod maglev;
 mod maps;
 mod object;
 mod probe;
+mod services;
+mod tables;
 mod tc;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod verifier;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorlb_net::{Frontend, Probe, Steering};
+use moorlb_net::Probe;
+use moorlb_net::rules::{Neighbors, RuleChanges, ServiceId, ServiceRules, Services};
+pub use moorlb_net::rules::{Outcome, Traffic};
 use socket2::{Domain, Socket, Type};
 
-pub use self::image::Shortfall;
-use self::image::{Bounds, Image};
-use self::layout::FrontendKey;
+use self::attachment::Attachment;
 use self::maps::Maps;
 use self::object::Program;
-use self::tc::{Hook, Tc};
+use self::services::{Scope, ServiceMaps};
+use self::tc::Tc;
+
+const WRITE: &str = "write the eBPF maps";
 
 pub struct Steer {
     maps: Maps,
+    services: ServiceMaps,
     ingress: Program,
     egress: Program,
-    tc: Tc,
+    attachment: Attachment,
+    neighbors: Neighbors,
     /// Sends probes. It is bound to no protocol, so it receives nothing.
     socket: Socket,
-    /// `None` until the first plan has been applied.
-    wanted: Option<Attachment>,
-    egress_hook: bool,
-}
-
-/// What has entered the cluster at this node. Replies are not counted: most never pass here.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    pub packets: u64,
-    pub bytes: u64,
-    pub connections: u64,
+    inherited: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,27 +65,22 @@ impl Error {
     }
 }
 
-#[derive(Clone, PartialEq)]
-struct Attachment {
-    links: BTreeSet<u32>,
-    egress: bool,
-}
-
 impl Steer {
-    /// Loads the program. Packets are not affected until [`Self::apply`], nor from `lapse` after the last
+    /// Loads the program. Packets are not affected until [`Self::load`], nor from `expiry` after the last
     /// [`Self::renew`].
-    pub fn open(lapse: Duration) -> Result<Self, Error> {
-        let tc = Tc::open().context("open a netlink socket")?;
-        let links = tc.survey().context("list the tc filters")?;
-        let loaded = object::load(&links.values().flat_map(tc::Hooks::programs).collect())?;
+    pub fn open(expiry: Duration) -> Result<Self, Error> {
+        let mut attachment = Attachment::open().context("open a netlink socket")?;
+        let mut loaded = object::load(&attachment.programs().context("list the tc filters")?)?;
+        let services = ServiceMaps::new(&mut loaded.maps).context("read the eBPF maps")?;
         Ok(Self {
-            maps: Maps::new(loaded.maps, lapse).context("read the eBPF maps")?,
+            maps: Maps::new(&mut loaded.maps, expiry).context("read the eBPF maps")?,
+            inherited: !services.is_empty(),
+            services,
             ingress: loaded.ingress,
             egress: loaded.egress,
-            tc,
+            attachment,
+            neighbors: Neighbors::default(),
             socket: Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None).context("open a packet socket")?,
-            wanted: None,
-            egress_hook: true,
         })
     }
 
@@ -95,68 +89,63 @@ impl Steer {
         self.ingress.processed.max(self.egress.processed)
     }
 
-    /// Call it after [`remove`]: the next plan attaches the program afresh.
-    pub fn forget_links(&mut self) {
-        self.wanted = None;
-    }
-
-    /// Whether an earlier agent's frontends are still all that is in the maps.
+    /// Whether an earlier agent's frontends are in the maps, and [`Self::load`] has not replaced them yet.
     pub fn is_inherited(&self) -> bool {
-        self.wanted.is_none() && !self.maps.frontends.known.is_empty()
+        self.inherited
     }
 
-    /// Adds the frontends that are new, and leaves the others as they are.
+    /// Makes the maps and the attachments match, whatever is there. Each frontend keeps its earlier tables.
     ///
-    /// Call it before the deliver stage learns of them: a connection that the program did not see begin is taken for
-    /// one that moved here from another node.
-    pub fn introduce(&mut self, steering: &Steering) -> Result<(), Error> {
-        if self.wanted.is_none() {
-            return self.apply(steering).map(drop);
-        }
-        let known = &self.maps.frontends.known;
-        let mut newcomers = Steering::default();
-        let new = steering.frontends.iter().filter(|(frontend, _)| !known.contains_key(&FrontendKey::from(*frontend)));
-        newcomers.frontends.extend(new.map(|(frontend, spread)| (*frontend, spread.clone())));
-        if newcomers.frontends.is_empty() {
-            return Ok(());
-        }
-        self.attach_for(steering)?;
-        let room = Bounds { egress_hook: self.egress_hook, ..self.maps.room() };
-        self.maps.add(&Image::new(&newcomers, &BTreeMap::new(), room)).context("write the eBPF maps")
+    /// After an error from any call, the maps may be half written, and this is the call that mends them.
+    pub fn load(&mut self, neighbors: &Neighbors, services: &Services) -> Result<Outcome, Error> {
+        let services: Vec<_> = services.iter().map(|(id, rules)| (*id, Some(&**rules))).collect();
+        self.neighbors.clone_from(neighbors);
+        // Fresh maps are filled before the program that uses them replaces one that works.
+        self.maps.reread().context("read the eBPF maps")?;
+        self.services.reread().context("read the eBPF maps")?;
+        self.write_peers()?;
+        let full = self.services.write(neighbors.node, &services, Scope::All).context(WRITE)?;
+        self.renew()?;
+        self.attachment.reset();
+        self.attachment.want(&neighbors.links, needs_egress_hook(&services));
+        let outcome = self.repair()?;
+        self.inherited = false;
+        Ok(Outcome { full, ..outcome })
     }
 
-    /// Makes the kernel match, and returns the frontends that it cannot steer. Call it after the deliver stage has
-    /// the same plan, so that no flow is kept for a pod that is not known there yet.
-    pub fn apply(&mut self, steering: &Steering) -> Result<BTreeMap<Frontend, Shortfall>, Error> {
-        if self.wanted.is_none() {
-            // Fresh maps are filled before the program that uses them replaces one that works.
-            self.write(steering)?;
-            self.renew()?;
+    /// Brings the peers, the links and the changed Services up to date, at a cost that other Services do not add to.
+    pub fn update(&mut self, neighbors: &Neighbors, changes: &RuleChanges) -> Result<Outcome, Error> {
+        let changes: Vec<_> = changes.iter().map(|(id, rules)| (*id, rules.as_deref())).collect();
+        if self.neighbors != *neighbors {
+            self.neighbors.clone_from(neighbors);
+            self.write_peers()?;
         }
-        self.attach_for(steering)?;
-        self.write(steering)
+        self.attachment.want(&neighbors.links, needs_egress_hook(&changes));
+        let outcome = self.repair()?;
+        let full = self.services.write(neighbors.node, &changes, Scope::Listed).context(WRITE)?;
+        Ok(Outcome { full, ..outcome })
     }
 
-    /// A short cut for [`Self::apply`] when only these frontends have changed. It frees nothing, and returns false,
-    /// having done nothing, if room may be short.
-    pub fn amend(&mut self, changed: &Steering) -> Result<bool, Error> {
-        let room = Bounds { egress_hook: self.egress_hook, ..self.maps.room() };
-        let image = Image::new(changed, &self.maps.frontends.known, room);
-        let fits = image.shortfalls.is_empty() && image.tables.len() < room.tables;
-        if fits {
-            self.maps.add(&image).context("write the eBPF maps")?;
+    /// Attaches the program again where someone has removed it, also after [`remove`], and retries failed links.
+    ///
+    /// While no link has failed or changed, this takes one system call.
+    pub fn repair(&mut self) -> Result<Outcome, Error> {
+        if let Some(present) = self.attachment.survey().context("list the tc filters")? {
+            // The program has to know of a missing egress hook before it runs on that link.
+            self.write_peers()?;
+            self.attachment.attach(&present, &self.ingress, &self.egress);
+            self.write_peers()?;
         }
-        Ok(fits)
+        Ok(Outcome {
+            full: BTreeSet::new(),
+            failed_links: self.attachment.failed().clone(),
+            without_egress_hook: self.attachment.without_egress_hook(),
+        })
     }
 
-    /// Keeps the program from lapsing.
+    /// Postpones the program's expiry.
     pub fn renew(&mut self) -> Result<(), Error> {
-        self.maps.renew(0).context("write the eBPF maps")
-    }
-
-    /// Attaches the program again where someone has removed it.
-    pub fn repair(&mut self) -> Result<(), Error> {
-        self.wanted.clone().map_or(Ok(()), |wanted| self.attach(wanted))
+        self.maps.renew(0).context(WRITE)
     }
 
     /// A probe that cannot be sent is as good as lost.
@@ -173,56 +162,38 @@ impl Steer {
         Ok(move |probe: &Probe| answers.contains(&probe::answer(probe)))
     }
 
-    /// The traffic for each [`moorlb_net::Spread::counter`] that has had any.
-    pub fn traffic(&self) -> BTreeMap<u64, Traffic> {
-        let totals = self.maps.counts().map(|(key, counts)| {
+    /// The traffic of each Service that has had any.
+    pub fn traffic(&self) -> BTreeMap<ServiceId, Traffic> {
+        let totals = self.services.counts().map(|(service, counts)| {
             let total = counts.iter().fold(Traffic::default(), |total, counts| Traffic {
                 packets: total.packets + counts.packets,
                 bytes: total.bytes + counts.bytes,
                 connections: total.connections + counts.connections,
             });
-            (key, total)
+            (service, total)
         });
         totals.filter(|(_, total)| total.packets > 0).collect()
     }
 
-    fn write(&mut self, steering: &Steering) -> Result<BTreeMap<Frontend, Shortfall>, Error> {
-        let bounds = Bounds { egress_hook: self.egress_hook, ..self.maps.bounds };
-        let image = Image::new(steering, &self.maps.frontends.known, bounds);
-        self.maps.write_peers(steering).and_then(|()| self.maps.write(&image)).context("write the eBPF maps")?;
-        Ok(image.shortfalls)
+    /// How many flows are neither closed nor past their time, and how many the table holds. It reads the whole 4 MiB.
+    pub fn flow_table_fill(&self) -> (usize, usize) {
+        let used = self.maps.count_flows().inspect_err(|error| tracing::warn!(%error, "cannot read the flow table"));
+        (used.unwrap_or_default(), layout::ROWS * layout::WAYS)
     }
 
-    fn attach_for(&mut self, steering: &Steering) -> Result<(), Error> {
-        let egress = steering.frontends.iter().any(|(frontend, spread)| image::needs_egress_hook(frontend, spread));
-        let wanted = Attachment { links: steering.links.clone(), egress };
-        if self.wanted.as_ref() == Some(&wanted) { Ok(()) } else { self.attach(wanted) }
+    fn write_peers(&mut self) -> Result<(), Error> {
+        self.maps.write_peers(&self.neighbors, &self.attachment.without_egress_hook()).context(WRITE)
     }
+}
 
-    fn attach(&mut self, wanted: Attachment) -> Result<(), Error> {
-        let present = self.tc.survey().context("list the tc filters")?;
-        self.egress_hook = true;
-        for link in &wanted.links {
-            let hooks = present.get(link);
-            self.tc.attach(*link, Hook::Ingress, &self.ingress, hooks).context("attach a tc filter")?;
-            if hooks.is_some_and(|hooks| hooks.ingress_only) {
-                self.egress_hook = false;
-            } else if wanted.egress || hooks.is_some_and(|hooks| hooks.programs().count() > 1) {
-                self.tc.attach(*link, Hook::Egress, &self.egress, hooks).context("attach a tc filter")?;
-            }
-        }
-        for (link, hooks) in present.iter().filter(|(link, _)| !wanted.links.contains(link)) {
-            self.tc.detach(*link, hooks).context("remove a tc filter")?;
-        }
-        self.wanted = Some(wanted);
-        Ok(())
-    }
+fn needs_egress_hook(services: &[(ServiceId, Option<&ServiceRules>)]) -> bool {
+    services.iter().filter_map(|(_, rules)| *rules).any(image::needs_egress_hook)
 }
 
 /// Detaches the program from every link, which frees it and its maps. Returns how many links had it.
 pub fn remove() -> Result<usize, Error> {
-    let tc = Tc::open().context("open a netlink socket")?;
-    let mut links = tc.survey().context("list the tc filters")?;
+    let mut tc = Tc::open().context("open a netlink socket")?;
+    let mut links = tc.survey(|_| true).context("list the tc filters")?;
     links.retain(|_, hooks| hooks.programs().next().is_some());
     links.iter().try_for_each(|(link, hooks)| tc.detach(*link, hooks)).context("remove a tc filter")?;
     Ok(links.len())

@@ -7,12 +7,13 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use aya::maps::{MapData, MapInfo};
+use aya::maps::{MapData, MapInfo, MapType};
 use aya_obj::Object;
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::layout::{Flow, Row};
 use super::verifier::Log;
 use super::{Context, Error};
 
@@ -88,16 +89,52 @@ fn explain(error: Error, unlocked: bool) -> Error {
 fn maps_of(programs: &HashSet<u32>) -> io::Result<Vec<MapInfo>> {
     let mut maps = Vec::new();
     for id in programs {
-        let mut request = zeroed();
-        request.__bindgen_anon_6.__bindgen_anon_1.prog_id = *id;
-        let program = descriptor(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut request)?;
-        for id in describe(&program)?.1 {
+        for id in describe(&open_program(*id)?)?.1 {
             maps.push(MapInfo::from_id(id).map_err(io::Error::other)?);
         }
     }
     // After an upgrade that was cut short, links can have programs of different ages.
     maps.sort_by_key(|info| std::cmp::Reverse(info.id()));
     Ok(maps)
+}
+
+#[expect(unsafe_code, reason = "calls bpf(2)")]
+fn open_program(id: u32) -> io::Result<OwnedFd> {
+    let mut request = zeroed();
+    request.__bindgen_anon_6.__bindgen_anon_1.prog_id = id;
+    // SAFETY: the request has no pointers, and the command returns a new descriptor.
+    unsafe { descriptor(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut request) }
+}
+
+/// Calls `each` for every row of the flow table, reading many at a time.
+#[expect(unsafe_code, reason = "aya has no batch lookup")]
+pub(super) fn read_rows(map: &MapData, mut each: impl FnMut(&Row)) -> io::Result<()> {
+    const BATCH: usize = 256;
+    let info = map.info().map_err(io::Error::other)?;
+    if (info.key_size(), info.value_size() as usize) != (4, size_of::<Row>())
+        || !matches!(info.map_type(), Ok(MapType::Array))
+    {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut keys = [0u32; BATCH];
+    let mut rows = vec![Row { tags: [0; _], until: [0; _], flows: [Flow { node: 0, state: 0 }; _] }; BATCH];
+    for first in (0..info.max_entries()).step_by(BATCH) {
+        // The kernel starts after the key that it is given, and from the start if that is out of range.
+        let previous = first.wrapping_sub(1);
+        let mut last = 0u32;
+        let count = (info.max_entries() - first).min(BATCH as u32);
+        let mut request = zeroed();
+        request.batch.map_fd = map.fd().as_fd().as_raw_fd().cast_unsigned();
+        request.batch.in_batch = &raw const previous as u64;
+        request.batch.out_batch = &raw mut last as u64;
+        request.batch.keys = keys.as_mut_ptr() as u64;
+        request.batch.values = rows.as_mut_ptr() as u64;
+        request.batch.count = count;
+        // SAFETY: the buffers hold `BATCH` keys and values of the sizes checked above, and any bytes are a valid `Row`.
+        unsafe { call(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut request) }?;
+        rows.iter().take(count as usize).for_each(&mut each);
+    }
+    Ok(())
 }
 
 impl Program {
@@ -114,7 +151,10 @@ impl Program {
         request.__bindgen_anon_3.log_level = Log::LEVEL;
         request.__bindgen_anon_3.log_size = log.len() as u32;
         request.__bindgen_anon_3.log_buf = log.as_mut_ptr() as u64;
-        let outcome = descriptor(bpf_cmd::BPF_PROG_LOAD, &mut request);
+        #[expect(unsafe_code, reason = "calls bpf(2)")]
+        // SAFETY: `code` and `log` outlive the call and have the given lengths, the licence is a C string, and the
+        // command returns a new descriptor.
+        let outcome = unsafe { descriptor(bpf_cmd::BPF_PROG_LOAD, &mut request) };
         let log = Log::new(&log);
         let is_passing = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EAGAIN));
         if let Some(complaint) = log.complaint().filter(|_| outcome.as_ref().is_err_and(|error| !is_passing(error))) {
@@ -127,6 +167,7 @@ impl Program {
 
     /// Runs the program on one frame as if it had arrived on the loopback link. Returns the verdict and the priority.
     #[cfg(test)]
+    #[expect(unsafe_code, reason = "calls bpf(2), whose request is a C union")]
     pub(super) fn run(&self, frame: &mut Vec<u8>) -> (i32, u32) {
         let (input, mut context) = (frame.to_vec(), [0u32; 64]);
         let mut request = zeroed();
@@ -135,12 +176,12 @@ impl Program {
         request.test.data_size_in = input.len() as u32;
         request.test.data_out = frame.as_mut_ptr() as u64;
         request.test.data_size_out = frame.len() as u32;
-        request.test.ctx_in = context.as_ptr() as u64;
+        request.test.ctx_in = context.as_mut_ptr() as u64;
         request.test.ctx_size_in = size_of_val(&context) as u32;
         request.test.ctx_out = context.as_mut_ptr() as u64;
         request.test.ctx_size_out = size_of_val(&context) as u32;
-        call(bpf_cmd::BPF_PROG_TEST_RUN, &mut request).unwrap();
-        #[expect(unsafe_code, reason = "the request is a C union")]
+        // SAFETY: `input`, `frame` and `context` outlive the call and have the given lengths.
+        unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut request) }.unwrap();
         // SAFETY: the union was zeroed, and holds only integers.
         let result = unsafe { request.test };
         frame.truncate(result.data_size_out as usize);
@@ -160,7 +201,8 @@ fn describe(program: &OwnedFd) -> io::Result<(u32, Vec<u32>)> {
     request.info.bpf_fd = program.as_raw_fd() as u32;
     request.info.info_len = size_of_val(&info) as u32;
     request.info.info = &raw mut info as u64;
-    call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request)?;
+    // SAFETY: `info` and `maps` outlive the call and have the given lengths.
+    unsafe { call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request) }?;
     Ok((info.id, maps.into_iter().take(info.nr_map_ids as usize).collect()))
 }
 
@@ -170,18 +212,26 @@ fn zeroed() -> bpf_attr {
     unsafe { std::mem::zeroed() }
 }
 
+/// # Safety
+///
+/// As for [`call`], and `command` must be one that returns a new descriptor.
 #[expect(unsafe_code, reason = "the kernel returns a bare descriptor")]
-fn descriptor(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: both commands that come here return a new descriptor, which nothing else owns.
-    call(command, request).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+unsafe fn descriptor(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for the request.
+    let fd = unsafe { call(command, request) }?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
+/// # Safety
+///
+/// Each address in `request` that `command` uses must point to a live buffer of the length that the request gives or
+/// the command implies. A buffer that the kernel writes must be writable, and valid with any bytes in it.
 #[expect(unsafe_code, reason = "aya does not export its wrapper of bpf(2)")]
-fn call(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i32> {
+unsafe fn call(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i32> {
     let mut attempts = 0;
     loop {
-        // SAFETY: every caller, all in this file, keeps the buffers that the request points to alive, and gives their
-        // true lengths.
+        // SAFETY: the request has the given size, and the caller vouches for the buffers that it points to.
         let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *request, size_of::<bpf_attr>()) };
         let error = io::Error::last_os_error();
         attempts += 1;

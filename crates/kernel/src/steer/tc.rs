@@ -3,26 +3,29 @@
 //! Unlike a BPF link, a filter outlives its process without a mounted file system, and can be found again by looking
 //! at the links of this network namespace.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsRawFd;
 
-use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkMessage,
-    NlasIterator,
-};
+use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_EXCL, NetlinkDeserializable, NetlinkHeader, NlasIterator};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rtnetlink::packet_route::RouteNetlinkMessage as Request;
 use rtnetlink::packet_route::tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHeader, TcMessage, TcOption};
 
 use super::object::Program;
+use crate::netlink::{self, DATAGRAM, Netlink};
 
 const QDISC: u32 = 0xffff_fff1;
 const OUR_HANDLE: u32 = 0x4d4c;
+const LAST_PRIORITY: u32 = 16;
 /// Ends the name of a filter whose qdisc MoorLB added, and so has to remove.
 const WITH_QDISC: &str = "+clsact";
 
+/// Bounds the time that a flood of notices can take.
+const MOST_NOTICES: usize = 1024;
+
+const TC_HEADER: usize = 20;
 const ATTRIBUTE_KIND: u16 = 1;
 const ATTRIBUTE_OPTIONS: u16 = 2;
 const OPTION_NAME: u16 = 7;
@@ -51,35 +54,49 @@ struct Filter {
     program: u32,
 }
 
-pub(super) struct Tc(Socket);
+/// A qdisc or filter with its attributes unparsed: one foreign filter that cannot be read must not hide ours.
+struct Reply {
+    header: TcHeader,
+    attributes: Vec<u8>,
+}
+
+pub(super) struct Tc(Netlink);
+
+/// The kernel's notices of changes to links, qdiscs and filters.
+pub(super) struct Notices {
+    socket: Socket,
+    buffer: Vec<u8>,
+}
 
 impl Hooks {
     pub(super) fn programs(&self) -> impl Iterator<Item = u32> {
         self.ours.iter().map(|filter| filter.program)
     }
+
+    pub(super) fn has(&self, hook: Hook) -> bool {
+        self.ours.iter().any(|filter| filter.hook == hook)
+    }
 }
 
 impl Tc {
     pub(super) fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
-        Ok(Self(socket))
+        Netlink::open(NETLINK_ROUTE).map(Self)
     }
 
-    /// The links that can have filters on incoming packets.
-    pub(super) fn survey(&self) -> io::Result<BTreeMap<u32, Hooks>> {
+    /// Those of the `chosen` links that can have filters on incoming packets.
+    pub(super) fn survey(&mut self, chosen: impl Fn(u32) -> bool) -> io::Result<BTreeMap<u32, Hooks>> {
         let mut links = BTreeMap::new();
-        for (qdisc, attributes) in self.ask(Request::GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP)? {
-            if u32::from(qdisc.parent) != QDISC {
+        for Reply { header, attributes } in self.dump(Request::GetQueueDiscipline(TcMessage::default()))? {
+            let link = header.index.cast_unsigned();
+            if u32::from(header.parent) != QDISC || !chosen(link) {
                 continue;
             }
-            let link = qdisc.index.cast_unsigned();
             let ingress_only = attribute(&attributes, ATTRIBUTE_KIND).is_some_and(|kind| kind.starts_with(b"ingress"));
             let mut hooks = Hooks { ingress_only, ..Hooks::default() };
             for hook in [Hook::Ingress, Hook::Egress].into_iter().take(if ingress_only { 1 } else { 2 }) {
-                let filters = self.ask(Request::GetTrafficFilter(message(link, hook as u32, 0, 0)), NLM_F_DUMP)?;
+                let filters = self.dump(Request::GetTrafficFilter(message(link, hook as u32, 0, 0)))?;
                 // An entry without a handle only heads the filters of one priority.
-                for (header, attributes) in filters.iter().filter(|(header, _)| u32::from(header.handle) != 0) {
+                for Reply { header, attributes } in filters.iter().filter(|reply| u32::from(reply.header.handle) != 0) {
                     match our_filter(hook, header, attributes) {
                         Some(filter) => hooks.ours.push(filter),
                         None => hooks.shared = true,
@@ -92,8 +109,14 @@ impl Tc {
     }
 
     /// Adds the program, or puts it in the place of its predecessor in one step.
-    pub(super) fn attach(&self, link: u32, hook: Hook, program: &Program, present: Option<&Hooks>) -> io::Result<()> {
-        let set = |info, name: String, flags| {
+    pub(super) fn attach(
+        &mut self,
+        link: u32,
+        hook: Hook,
+        program: &Program,
+        present: Option<&Hooks>,
+    ) -> io::Result<()> {
+        let filter_at = |info, name: String| {
             let mut filter = message(link, hook as u32, OUR_HANDLE, info);
             let options = [
                 TcFilterBpfOption::ProgFd(program.fd.as_raw_fd().cast_unsigned()),
@@ -102,71 +125,105 @@ impl Tc {
             ];
             filter.attributes =
                 vec![TcAttribute::Kind("bpf".into()), TcAttribute::Options(options.map(TcOption::Bpf).into())];
-            self.ask(Request::NewTrafficFilter(filter), flags).map(drop)
+            Request::NewTrafficFilter(filter)
         };
         match present.and_then(|hooks| hooks.ours.iter().find(|filter| filter.hook == hook)) {
             Some(filter) if filter.program == program.id => return Ok(()),
-            Some(filter) => return set(filter.info, filter.name.clone(), 0),
+            Some(filter) => return self.change(filter_at(filter.info, filter.name.clone()), 0),
             None => {}
         }
         let added = present.is_none() && self.add_qdisc(link)?;
         let name = format!("{}{}", program.name, if added { WITH_QDISC } else { "" });
         // As early as possible, since another filter can end the search. A priority holds filters of one kind only.
-        let mut result = Ok(());
-        for priority in 1..=16 {
+        for priority in 1..=LAST_PRIORITY {
             let info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
-            result = set(info, name.clone(), NLM_F_CREATE);
-            if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
-                break;
+            match self.change(filter_at(info, name.clone()), NLM_F_CREATE) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+                result => return result,
             }
         }
-        result
+        Err(io::Error::other(format!(
+            "the kernel refuses it at priorities 1 to {LAST_PRIORITY}; other filters may hold them"
+        )))
     }
 
     /// Removes MoorLB's filters, and the qdisc too if MoorLB added it and nobody else uses it.
-    pub(super) fn detach(&self, link: u32, hooks: &Hooks) -> io::Result<()> {
+    pub(super) fn detach(&mut self, link: u32, hooks: &Hooks) -> io::Result<()> {
         if !hooks.shared && hooks.ours.iter().any(|filter| filter.name.ends_with(WITH_QDISC)) {
-            return self.ask(Request::DelQueueDiscipline(clsact(link)), 0).map(drop);
+            return self.change(Request::DelQueueDiscipline(clsact(link)), 0);
         }
         for filter in &hooks.ours {
-            self.ask(Request::DelTrafficFilter(message(link, filter.hook as u32, OUR_HANDLE, filter.info)), 0)?;
+            self.change(Request::DelTrafficFilter(message(link, filter.hook as u32, OUR_HANDLE, filter.info)), 0)?;
         }
         Ok(())
     }
 
-    fn add_qdisc(&self, link: u32) -> io::Result<bool> {
-        match self.ask(Request::NewQueueDiscipline(clsact(link)), NLM_F_CREATE | NLM_F_EXCL) {
+    fn add_qdisc(&mut self, link: u32) -> io::Result<bool> {
+        match self.change(Request::NewQueueDiscipline(clsact(link)), NLM_F_CREATE | NLM_F_EXCL) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            result => result.map(|_| true),
+            result => result.map(|()| true),
         }
     }
 
-    /// Leaves the replies' attributes unparsed: one foreign filter that cannot be read must not hide ours.
-    fn ask(&self, request: Request, flags: u16) -> io::Result<Vec<(TcHeader, Vec<u8>)>> {
-        let mut request = NetlinkMessage::from(request);
-        request.header.flags = NLM_F_REQUEST | flags | if flags == NLM_F_DUMP { 0 } else { NLM_F_ACK };
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
-        self.0.send(&bytes, 0)?;
+    fn change(&mut self, request: Request, flags: u16) -> io::Result<()> {
+        unless_gone(self.0.change(request, flags))
+    }
+
+    fn dump(&mut self, request: Request) -> io::Result<Vec<Reply>> {
         let mut replies = Vec::new();
-        loop {
-            let (datagram, _) = self.0.recv_from_full()?;
-            let mut rest = &datagram[..];
-            while let Some(&[a, b, c, d, e, f, ..]) = rest.first_chunk::<16>() {
-                let length = u32::from_ne_bytes([a, b, c, d]) as usize;
-                let payload = rest.get(16..length).ok_or(io::ErrorKind::InvalidData)?;
-                if [NLMSG_DONE, NLMSG_ERROR].contains(&u16::from_ne_bytes([e, f])) {
-                    let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
-                    // A link that has just gone needs nothing attached or removed.
-                    let failed = code < 0 && code != -libc::ENODEV;
-                    return if failed { Err(io::Error::from_raw_os_error(-code)) } else { Ok(replies) };
+        unless_gone(self.0.dump(request, |reply| replies.push(reply)))?;
+        Ok(replies)
+    }
+}
+
+impl NetlinkDeserializable for Reply {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        let attributes = payload.get(TC_HEADER..).unwrap_or_default().to_vec();
+        Ok(Self { header: TcHeader::parse(payload)?, attributes })
+    }
+}
+
+impl Notices {
+    pub(super) fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        socket.add_membership(libc::RTNLGRP_TC)?;
+        // A link that leaves the namespace loses its qdisc without a notice from tc.
+        socket.add_membership(libc::RTNLGRP_LINK)?;
+        socket.set_non_blocking(true)?;
+        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM) })
+    }
+
+    /// Whether any of `links` may have changed since the last call.
+    pub(super) fn take(&mut self, links: &BTreeSet<u32>) -> bool {
+        let mut changed = false;
+        for _ in 0..MOST_NOTICES {
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, 0) {
+                Ok(_) => {
+                    changed |= netlink::messages(&self.buffer).filter_map(link_of).any(|link| links.contains(&link))
                 }
-                let header = TcHeader::parse(payload).map_err(io::Error::other)?;
-                replies.push((header, payload.get(20..).unwrap_or_default().to_vec()));
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return changed,
+                // Notices were lost.
+                Err(_) => changed = true,
             }
         }
+        true
+    }
+}
+
+/// Messages about links and about tc have the index in the same place.
+fn link_of(message: &[u8]) -> Option<u32> {
+    message.get(20..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+/// A link that has just gone needs nothing attached or removed.
+fn unless_gone(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        result => result,
     }
 }
 

@@ -3,7 +3,7 @@
 use moorlb_api::report::Finding;
 use moorlb_kernel::deliver::{Absence, Feature, Support};
 use moorlb_net::Family;
-use moorlb_plan::eligibility::MissingFamily;
+use moorlb_plan::topology::MissingFamily;
 
 pub(super) fn findings(support: &Support) -> Vec<Finding> {
     let mut findings = Vec::new();

@@ -1,34 +1,40 @@
 //! Watches the host itself: its listeners, and whatever in its set-up can stop traffic.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Result, bail};
+use ipnet::IpNet;
+use moorlb_agent::HostFacts;
 use moorlb_api::host::HostReport;
-use moorlb_api::report::{Finding, HostListener, NodeReportStatus};
+use moorlb_api::report::{Finding, NodeReportStatus};
 use moorlb_kernel::host::{self, DroppingChain};
 use moorlb_kernel::{listeners, nft};
-use moorlb_net::{Family, Listener, Protocol};
-use moorlb_plan::model::Node;
-use moorlb_plan::{Snapshot, text};
+use moorlb_net::Family;
+use moorlb_plan::text;
 
-const INSPECT_EVERY: Duration = Duration::from_secs(5);
-/// Keeps the NodeReport small on a host with thousands of sockets. Ports that Services want are always reported.
-const MOST_IDLE_LISTENERS: usize = 256;
+/// A CNI whose eBPF programs can carry packets past netfilter.
+struct BypassingCni {
+    name: &'static str,
+    /// Its own link, which stays behind when it is uninstalled.
+    link: &'static str,
+    /// How it names its pods' links: this, and so many hexadecimal digits.
+    pod_link: (&'static str, usize),
+}
 
-/// Links that give away a CNI whose eBPF programs can carry packets past netfilter.
-const BYPASSING_CNIS: [(&str, &str); 2] = [("cilium_host", "Cilium"), ("bpfin.cali", "Calico's eBPF data plane")];
+const BYPASSING_CNIS: [BypassingCni; 2] = [
+    BypassingCni { name: "Cilium", link: "cilium_host", pod_link: ("lxc", 12) },
+    BypassingCni { name: "Calico's eBPF data plane", link: "bpfin.cali", pod_link: ("cali", 11) },
+];
 
 /// The bridges of Flannel and the bridge plugin, of kubenet and of kube-router.
 const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
 
 pub(super) struct Host {
-    listeners: Vec<Listener>,
-    findings: Vec<Finding>,
     facts: HostReport,
-    bypassing_cni: Option<&'static str>,
-    inspected: Option<Instant>,
+    /// What the last inspection found, and for which pod networks.
+    set_up: NodeReportStatus,
+    pod_networks: Vec<IpNet>,
     /// Listing chains is dear beside kube-proxy, so it is done once for each nftables generation.
-    dropping_chains: (Option<u32>, Vec<DroppingChain>),
+    generation: Option<u32>,
+    dropping_chains: Vec<DroppingChain>,
 }
 
 pub(crate) fn require_capabilities() -> Result<()> {
@@ -41,80 +47,83 @@ pub(crate) fn require_capabilities() -> Result<()> {
 
 impl Host {
     pub(super) fn new(metrics_port: Option<u16>) -> Self {
-        let (listeners, findings, dropping_chains) = Default::default();
         let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-        let facts =
-            HostReport { kernel, nft: nft::version().unwrap_or_default(), metrics_port, ..HostReport::default() };
-        Self { listeners, findings, facts, bypassing_cni: None, inspected: None, dropping_chains }
-    }
-
-    pub(super) fn listeners(&self) -> &[Listener] {
-        &self.listeners
-    }
-
-    /// Returns whether the listeners have changed.
-    pub(super) fn observe(&mut self, node: Option<&Node>) -> bool {
-        if self.inspected.is_none_or(|inspected| inspected.elapsed() > INSPECT_EVERY) {
-            self.inspect(node);
+        Self {
+            facts: HostReport {
+                kernel,
+                nft: nft::version().unwrap_or_default(),
+                metrics_port,
+                ..HostReport::default()
+            },
+            set_up: NodeReportStatus::default(),
+            pod_networks: Vec::new(),
+            generation: None,
+            dropping_chains: Vec::new(),
         }
-        std::mem::replace(&mut self.listeners, listeners::read()) != self.listeners
     }
 
-    pub(super) fn inspect(&mut self, node: Option<&Node>) {
-        self.inspected = Some(Instant::now());
-        let generation = nft::generation().ok();
-        if generation != self.dropping_chains.0 {
-            self.dropping_chains = (generation, host::dropping_nftables_chains().unwrap_or_default());
+    /// Reads the listeners and, if given the node's pod networks, the rest of the set-up.
+    pub(super) fn inspect(&mut self, pod_networks: Option<Vec<IpNet>>) -> HostFacts {
+        if let Some(pod_networks) = pod_networks {
+            self.pod_networks = pod_networks;
+            self.set_up = self.read_set_up();
         }
+        HostFacts {
+            listeners: listeners::read(),
+            ephemeral_ports: listeners::ephemeral_ports(),
+            pod_networks: self.pod_networks.clone(),
+            set_up: self.set_up.clone(),
+        }
+    }
+
+    fn read_set_up(&mut self) -> NodeReportStatus {
         let links = host::links_in("dev");
-        let has_link = |name: &str| links.iter().any(|link| link == name);
-        self.bypassing_cni = BYPASSING_CNIS.iter().find(|(link, _)| has_link(link)).map(|(_, cni)| *cni);
-        self.facts.ipvs = has_link("kube-ipvs0");
-        self.facts.strict_arp = host::sysctl("net.ipv4.conf.all.arp_ignore").is_some_and(|level| level != "0");
-        self.facts.wireless = host::links_in("wireless");
+        let bypassing_cni = BYPASSING_CNIS.iter().find(|cni| cni.is_in_use(&links));
+        let facts = HostReport {
+            ipvs: links.iter().any(|link| link == "kube-ipvs0"),
+            strict_arp: host::sysctl("net.ipv4.conf.all.arp_ignore").is_some_and(|level| level != "0"),
+            wireless: host::links_in("wireless"),
+            ..self.facts.clone()
+        };
+        NodeReportStatus {
+            bypassing_cni: bypassing_cni.map(|cni| cni.name.to_owned()),
+            can_masquerade: bypassing_cni.is_some(),
+            findings: self.findings(&links),
+            host: Some(facts),
+            ..NodeReportStatus::default()
+        }
+    }
 
-        let pod_networks = node.map_or(&[][..], |node| &node.pod_networks);
-        let families = Family::BOTH.into_iter().filter(|f| pod_networks.iter().any(|n| Family::of(n.addr()) == *f));
-        let chains = self.dropping_chains.1.iter().cloned().chain(host::dropping_legacy_chains());
-        self.findings = chains.map(|chain| dropping(&chain)).collect();
-        self.findings.extend(families.clone().filter_map(host::forwarding_off).map(|sysctl| Finding {
+    fn findings(&mut self, links: &[String]) -> Vec<Finding> {
+        let generation = nft::generation().ok();
+        if generation != self.generation {
+            self.generation = generation;
+            self.dropping_chains = host::dropping_nftables_chains().unwrap_or_default();
+        }
+        let chains = self.dropping_chains.iter().cloned().chain(host::dropping_legacy_chains());
+        let mut findings: Vec<_> = chains.map(|chain| dropping(&chain)).collect();
+
+        let has_pods = |family: &Family| self.pod_networks.iter().any(|network| Family::of(network.addr()) == *family);
+        let families = Family::BOTH.into_iter().filter(has_pods);
+        findings.extend(families.clone().filter_map(host::forwarding_off).map(|sysctl| Finding {
             reason: "ForwardingOff".to_owned(),
             message: format!("{sysctl} is 0, so no packet from outside reaches a pod."),
             remedy: format!("Run sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d."),
         }));
-        if let Some(bridge) = POD_BRIDGES.into_iter().find(|bridge| has_link(bridge)) {
-            self.findings.extend(families.filter_map(|family| unfiltered(bridge, family)));
+        if let Some(bridge) = POD_BRIDGES.into_iter().find(|bridge| links.iter().any(|link| link == bridge)) {
+            findings.extend(families.filter_map(|family| unfiltered(bridge, family)));
         }
+        findings
     }
+}
 
-    /// The host's part of the node's report.
-    pub(super) fn report(&self, snapshot: &Snapshot) -> NodeReportStatus {
-        let ephemeral = listeners::ephemeral_ports();
-        let mut room = MOST_IDLE_LISTENERS;
-        let mut wanted = None;
-        let reported = self.listeners.iter().filter(|Listener { port, .. }| {
-            // Every DNS lookup opens such a socket for a moment, and must not cost an API write.
-            let fleeting = port.protocol == Protocol::Udp && ephemeral.contains(&port.number);
-            if !fleeting && room > 0 {
-                room -= 1;
-                return true;
-            }
-            let ports = || snapshot.services.values().flat_map(|service| &service.ports).map(|port| port.port);
-            wanted.get_or_insert_with(|| ports().collect::<std::collections::HashSet<_>>()).contains(port)
-        });
-        let entry = |Listener { port, address }: &Listener| HostListener {
-            protocol: port.protocol.to_string(),
-            port: port.number,
-            address: *address,
-        };
-        NodeReportStatus {
-            listeners: reported.map(entry).collect(),
-            bypassing_cni: self.bypassing_cni.map(str::to_owned),
-            can_masquerade: self.bypassing_cni.is_some(),
-            findings: self.findings.clone(),
-            host: Some(self.facts.clone()),
-            ..NodeReportStatus::default()
-        }
+impl BypassingCni {
+    /// Only a pod that it has connected shows that it runs.
+    fn is_in_use(&self, links: &[String]) -> bool {
+        let (prefix, digits) = self.pod_link;
+        let is_id = |id: &str| id.len() == digits && id.chars().all(|digit| digit.is_ascii_hexdigit());
+        links.iter().any(|link| link == self.link)
+            && links.iter().any(|link| link.strip_prefix(prefix).is_some_and(is_id))
     }
 }
 

@@ -2,30 +2,22 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use moorlb_agent::Counters;
 use moorlb_api::bgp::PeeringReport;
 use moorlb_api::l2::{Holding, L2Report, MoveReason};
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::steer::ServiceTraffic;
+use moorlb_cluster as cluster;
 
-use crate::cluster;
 use crate::metrics::{Access, Metrics, Part, Samples, catalog};
-
-/// Reading the kernel's counters takes a system call for each Service, so thousands are read less often.
-const COUNT_EVERY: Duration = Duration::from_secs(5);
-const COUNT_EVERY_PER_FRONTEND: Duration = Duration::from_millis(3);
-const COUNT_AT_LEAST_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) struct Figures {
     pub(super) part: Part,
     pub(super) access: Access,
     node: String,
     takeovers: Takeovers,
-    traffic: Vec<ServiceTraffic>,
-    counted: Option<Instant>,
-    /// The report and the number of frontends behind the samples.
-    published: Option<(NodeReportStatus, usize)>,
 }
 
 struct Takeovers {
@@ -37,34 +29,21 @@ struct Takeovers {
 
 impl Figures {
     pub(super) fn new(metrics: &Metrics, node: &str) -> Self {
-        let (part, takeovers) = (metrics.part(&catalog::AGENT_SYNC), Takeovers::new(cluster::now()));
-        let access = metrics.access.clone();
-        Self { part, access, node: node.to_owned(), takeovers, traffic: Vec::new(), counted: None, published: None }
+        Self {
+            part: metrics.part(&catalog::AGENT_SYNC),
+            access: metrics.access.clone(),
+            node: node.to_owned(),
+            takeovers: Takeovers::new(cluster::now()),
+        }
     }
 
-    /// The kernel matches the plan. `took` is set if that was a new one.
-    pub(super) fn applied(&self, took: Option<Duration>) {
+    pub(super) fn in_sync(&self, took: Duration) {
         self.part.ready();
-        took.into_iter().for_each(|took| self.part.synced_in(took));
+        self.part.synced_in(took);
     }
 
-    pub(super) fn publish(
-        &mut self,
-        report: &NodeReportStatus,
-        frontends: usize,
-        count: impl FnOnce() -> Vec<ServiceTraffic>,
-    ) {
+    pub(super) fn publish(&mut self, report: &NodeReportStatus, frontends: usize, counters: &Counters) {
         let node = self.node.as_str();
-        let mut is_new = self.published.as_ref().is_none_or(|(old, count)| (old, *count) != (report, frontends));
-        let period = (COUNT_EVERY_PER_FRONTEND * frontends as u32).clamp(COUNT_EVERY, COUNT_AT_LEAST_EVERY);
-        if self.part.is_served() && self.counted.is_none_or(|counted| counted.elapsed() >= period) {
-            is_new |= std::mem::replace(&mut self.traffic, count()) != self.traffic;
-            self.counted = Some(Instant::now());
-        }
-        if !is_new {
-            return;
-        }
-        self.published = Some((report.clone(), frontends));
         self.part.publish(|samples| {
             samples.set(&catalog::FRONTENDS, &[node], frontends);
             self.takeovers.observe(report.l2.as_ref().map_or(&[], |l2| &l2.holdings[..]));
@@ -73,7 +52,10 @@ impl Figures {
             }
             report.l2.iter().for_each(|l2| addresses(samples, node, l2));
             report.bgp.iter().flat_map(|bgp| &bgp.peerings).for_each(|one| peering(samples, node, one));
-            self.traffic.iter().for_each(|service| traffic(samples, node, service));
+            if let Some(fill) = counters.flow_table_fill {
+                samples.set_ratio(&catalog::FLOW_TABLE_FILL, &[node], fill);
+            }
+            counters.traffic.iter().for_each(|service| traffic(samples, node, service));
         });
     }
 }

@@ -1,21 +1,16 @@
-//! The agent: it makes one node's kernel match the plan, and reports what only that node knows.
+//! Connects the agent's state machine to the API server, the kernel and the clock.
 
 mod bgp;
 mod cache;
+mod ebpf;
 mod features;
-mod forwarder;
 pub(crate) mod host;
 mod l2;
 mod metrics;
-mod pace;
-mod reporter;
+mod nftables;
 pub(crate) mod state_dir;
-mod steer;
+mod worker;
 
-pub(crate) use reporter::LEASE_DURATION;
-
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -23,31 +18,32 @@ use clap::Args;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use moorlb_agent::{self as machine, Command, Event, Owner, Settings};
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
-use moorlb_net::Delivery;
-use moorlb_plan::{Key, essence, model, text};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use moorlb_cluster::lease::renew_agent_lease;
+use moorlb_cluster::report::write_report;
+use moorlb_cluster::{ApiError, Cluster, Watches};
+use moorlb_kernel::deliver::Deliver;
+use moorlb_plan::{Snapshot, projection};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
-use crate::cluster::watch::Watches;
-use crate::cluster::{Change, Cluster};
 use crate::metrics::Metrics;
-use crate::shutdown::Shutdown;
 use bgp::Bgp;
 use cache::Cache;
-use forwarder::Forwarder;
+use ebpf::Ebpf;
 use host::Host;
 use l2::L2;
 use metrics::Figures;
-use pace::Pace;
-use reporter::Reporter;
 use state_dir::StateDir;
-use steer::Steerer;
+use worker::{Events, Worker};
 
-/// How often the host's listeners are read and the rules are checked.
-const TICK: Duration = Duration::from_millis(500);
 /// A plan needs several times the memory that is left of it afterwards.
-const TRIM_EVERY: Duration = Duration::from_secs(3);
+const TRIM_AFTER: Duration = Duration::from_secs(3);
+/// How long a stopping agent waits for a change of the kernel that has begun.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every file that an agent may leave in its state directory.
 pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_FILE];
@@ -69,18 +65,21 @@ pub(crate) struct Options {
 }
 
 pub(crate) struct Agent {
-    options: Options,
+    machine: machine::Agent,
+    started: Instant,
+    pod_networks: Vec<IpNet>,
+    cluster: Cluster,
     watches: Watches,
-    /// Whether the snapshot is real: listed from the API server, or read from the cache.
-    informed: bool,
-    host: Host,
-    forwarder: Forwarder,
-    steerer: Steerer,
+    events: Events,
+    replies: mpsc::UnboundedReceiver<Result<Event>>,
+    host: Worker<Host>,
+    nftables: Worker<Deliver>,
+    ebpf: Worker<Ebpf>,
     l2: L2,
     bgp: Bgp,
-    reporter: Reporter,
     figures: Figures,
     cache: Cache,
+    trim_at: Option<Instant>,
     _state_dir: StateDir,
 }
 
@@ -88,192 +87,138 @@ impl Agent {
     /// Fails with one line if something that an agent needs is missing. An absent API server is no failure.
     pub(crate) async fn start(cluster: Cluster, options: Options, metrics: &Metrics) -> Result<Self> {
         host::require_capabilities()?;
-        let lapse = Duration::from_secs(options.lapse_after.into());
-        let forwarder = Forwarder::open(lapse)?;
+        let Options { node_name, pod_networks, .. } = options;
+        let expiry = Duration::from_secs(options.lapse_after.into());
+        let deliver = Deliver::open(expiry)?;
         let state_dir = StateDir::lock(&options.state)?;
-        let cache = Cache::new(state_dir.path(), &options.node_name);
-        let cached = cache.load(lapse);
-        let mut steerer = Steerer::open(lapse, moorlb_kernel::links::watch().await?).await;
-        if let Some(snapshot) = &cached {
-            steerer.resume(snapshot, &options.node_name);
-        }
-        let (informed, own) = (cached.is_some(), options.node_name.clone());
-        let watches = Watches::new(&cluster, cached.unwrap_or_default())
-            .with_part_of::<Service>(|_, service| essence::of_service(service))
-            .with::<EndpointSlice>()
-            .with::<Node>()
-            .with::<AddressPool>()
-            .with::<BgpPeer>()
-            .with_part_of::<NodeReport>(move |node, report| match *node == own {
-                true => report,
-                false => essence::of_another_nodes_report(report),
-            })
-            .with_metallb();
-        let reporter = Reporter::start(&cluster);
-        let figures = Figures::new(metrics, &options.node_name);
-        let mut agent = Self {
-            options,
-            watches,
-            informed,
-            host: Host::new(metrics.port),
-            forwarder,
-            steerer,
-            l2: L2::start(&cluster, state_dir.path(), lapse).await?,
+        let cache = Cache::new(state_dir.path(), &node_name);
+        let cached = cache.load(expiry);
+        let (events, replies) = mpsc::unbounded_channel();
+        let settings = Settings {
+            node_name: node_name.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            pod_networks: pod_networks.clone(),
+            expiry,
+        };
+        let figures = Figures::new(metrics, &node_name);
+        cached.iter().for_each(|snapshot| figures.access.admit_cluster(snapshot, &pod_networks));
+        Ok(Self {
+            machine: machine::Agent::new(settings, cached.is_some(), Duration::ZERO),
+            watches: watch(&cluster, node_name, cached.unwrap_or_default()),
+            host: Worker::start("host", Host::new(metrics.port), &events)?,
+            nftables: Worker::start("nftables", deliver, &events)?,
+            ebpf: Worker::start("ebpf", Ebpf::new(expiry), &events)?,
+            l2: L2::start(&cluster, state_dir.path(), expiry).await?,
             bgp: Bgp::new(&cluster),
-            reporter,
+            started: Instant::now(),
+            pod_networks,
+            cluster,
+            events,
+            replies,
             figures,
             cache,
+            trim_at: None,
             _state_dir: state_dir,
-        };
-        agent.host.observe(agent.watches.snapshot().nodes.get(&agent.options.node_name));
-        if informed {
-            let cached = agent.plan();
-            agent.forwarder.adopt(cached);
-            agent.steerer.adopt();
-        }
-        Ok(agent)
+        })
     }
 
     /// Leaves the kernel as it is when it returns, so that a restart drops nothing.
-    pub(crate) async fn run(mut self, mut shutdown: Shutdown) -> Result<()> {
-        let mut tick = interval(TICK);
-        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut delivery, mut pace) = (self.plan(), Pace::new(Instant::now()));
-        let (mut untrimmed, mut trimmed) = (false, Instant::now());
+    pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<()> {
+        let mut contact = self.watches.contact();
+        let mut deadline = self.started;
         loop {
             self.figures.part.beat();
-            let (was_synced, mut change) = (self.watches.is_synced(), Change::Nothing);
-            let urgent = tokio::select! {
-                watched = self.watches.changed() => {
-                    self.cache.mark_stale();
-                    change = watched?;
-                    !was_synced
-                }
-                _ = tick.tick() => self.host.observe(self.watches.snapshot().nodes.get(&self.options.node_name)),
-                replan = self.l2.changed() => replan?,
-                () = self.bgp.changed() => false,
-                () = self.steerer.changed() => true,
-                () = sleep_until(pace.due().unwrap_or_else(Instant::now)), if pace.due().is_some() => true,
-                () = shutdown.requested() => break,
+            let event = tokio::select! {
+                changes = self.watches.changed() => Event::Cluster(changes?),
+                Ok(()) = contact.changed() => Event::Contact(*contact.borrow_and_update()),
+                Some(reply) = self.replies.recv() => reply?,
+                event = self.l2.next() => event?,
+                report = self.bgp.next_report() => Event::Bgp(report),
+                () = sleep_until(deadline) => Event::Timer,
+                () = shutdown.cancelled() => break,
             };
-            if self.watches.is_synced() && !was_synced {
-                self.first_sync()?;
+            if matches!(&event, Event::Cluster(changes) if !changes.nodes.is_empty()) {
+                self.figures.access.admit_cluster(self.watches.snapshot(), &self.pod_networks);
             }
-            if !self.informed {
-                continue;
+            let now = self.started.elapsed();
+            for command in self.machine.handle(event, self.watches.snapshot(), now) {
+                self.execute(command).await?;
             }
-            let (started, before) = (Instant::now(), Arc::clone(&delivery));
-            self.absorb(&change, &mut delivery, &mut pace);
-            if urgent || (pace.is_outdated() && pace.due().is_some_and(|due| due <= started)) {
-                delivery = self.plan();
-                pace.planned(started, Instant::now());
-            }
-            let is_new = !Arc::ptr_eq(&before, &delivery);
-            drop(before);
-            self.steerer.apply(|| self.forwarder.apply(&delivery))?;
-            self.l2.announce();
-            self.bgp.announce(&self.forwarder, self.watches.is_synced()).await;
-            self.figures.applied(is_new.then(|| started.elapsed()));
-            self.report(&delivery);
-            self.cache.save_if_due(self.watches.snapshot());
-            untrimmed |= is_new;
-            if untrimmed && !is_new && trimmed.elapsed() > TRIM_EVERY {
-                moorlb_kernel::heap::trim();
-                (untrimmed, trimmed) = (false, Instant::now());
+            deadline = self.started + self.machine.deadline(now);
+            self.bgp.retry().await;
+            if self.trim_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.host.run(|_| moorlb_kernel::heap::trim());
             }
         }
-        self.bgp.stop().await;
-        if self.informed {
-            self.cache.save(self.watches.snapshot());
+        self.stop().await
+    }
+
+    /// Nothing here waits for the kernel or the API server.
+    async fn execute(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::InspectHost { set_up } => self.host.ask(|host| Event::Host(Box::new(host.inspect(set_up)))),
+            Command::Nft(job) => self.nftables.ask(|deliver| Event::Nft(nftables::run(deliver, job))),
+            Command::Ebpf(job) => self.ebpf.ask(|ebpf| Event::Ebpf(ebpf.run(job))),
+            Command::SendProbes(probes) => self.ebpf.run(move |ebpf| ebpf.send(&probes)),
+            Command::RemoveEbpf => self.ebpf.run(Ebpf::remove),
+            Command::L2(plan) => self.l2.announce(plan),
+            Command::Fitness(fitness) => self.l2.set_fitness(fitness),
+            Command::Bgp(speaker) => self.bgp.announce(speaker).await,
+            Command::WriteReport(Owner { name, uid }, status) => {
+                let (cluster, status) = (self.cluster.clone(), NodeReportStatus::clone(&status));
+                self.request(async move { write_report(&cluster, &name, &uid, status).await }, Event::ReportWritten);
+            }
+            Command::RenewLease(Owner { name, uid }) => {
+                let cluster = self.cluster.clone();
+                self.request(async move { renew_agent_lease(&cluster, &name, &uid).await }, Event::LeaseRenewed);
+            }
+            Command::SaveCache { changed } => self.cache.save(self.watches.snapshot(), changed),
+            Command::InSync { took } => {
+                self.figures.in_sync(took);
+                self.trim_at.get_or_insert(Instant::now() + TRIM_AFTER);
+            }
+            Command::Publish { status, frontends, counters } => self.figures.publish(&status, frontends, &counters),
+            Command::Exit(cause) => bail!(cause),
+        }
+        Ok(())
+    }
+
+    fn request(
+        &self,
+        request: impl Future<Output = Result<(), ApiError>> + Send + 'static,
+        reply: fn(Result<(), String>) -> Event,
+    ) {
+        let events = self.events.clone();
+        tokio::spawn(async move {
+            let outcome = request.await.map_err(|error| error.to_string());
+            events.send(Ok(reply(outcome))).ok();
+        });
+    }
+
+    async fn stop(mut self) -> Result<()> {
+        self.bgp.stop(self.machine.plan().is_some_and(|plan| plan.speaker().departing)).await;
+        for command in self.machine.stop() {
+            self.execute(command).await?;
+        }
+        // An uninstall cleans the node next, and nothing may be put back after that.
+        timeout(STOP_TIMEOUT, self.nftables.finish()).await.ok();
+        if self.machine.may_change_ebpf() {
+            timeout(STOP_TIMEOUT, self.ebpf.finish()).await.ok();
         }
         tracing::info!("stopping; the kernel keeps forwarding");
         Ok(())
     }
+}
 
-    fn first_sync(&mut self) -> Result<()> {
-        let (name, nodes) = (&self.options.node_name, &self.watches.snapshot().nodes);
-        if !nodes.contains_key(name) {
-            let known = if nodes.is_empty() { "it has none yet".to_owned() } else { text::some(nodes.keys()) };
-            bail!(
-                "the cluster has no Node named {name:?}: set --node-name to a name from `kubectl get nodes` ({known})"
-            );
-        }
-        if !self.informed {
-            self.steerer.resume(self.watches.snapshot(), name);
-        }
-        self.informed = true;
-        self.host.inspect(nodes.get(name));
-        self.forwarder.distrust_adopted();
-        self.steerer.distrust_adopted();
-        tracing::info!(node = name, version = env!("CARGO_PKG_VERSION"), "following the cluster");
-        Ok(())
-    }
-
-    fn plan(&mut self) -> Arc<Delivery> {
-        let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
-        self.figures.access.admit_cluster(snapshot, &self.options.pod_networks);
-        self.bgp.plan(snapshot, name);
-        // A node whose Node was deleted still has pods and processes that call Services.
-        let deleted = model::Node { name: name.clone(), ..model::Node::default() };
-        let node = snapshot.nodes.get(name).unwrap_or(&deleted);
-        self.l2.plan(snapshot, node);
-        let viewpoint = self.l2.viewpoint(node, self.host.listeners());
-        let mut delivery = self.steerer.plan(snapshot, viewpoint);
-        delivery.pod_networks.extend(&self.options.pod_networks);
-        delivery.aggregates = self.bgp.aggregates();
-        Arc::new(delivery)
-    }
-
-    /// Amends the delivery where that will do, and says how soon a whole plan must follow.
-    fn absorb(&mut self, change: &Change, delivery: &mut Arc<Delivery>, pace: &mut Pace) {
-        match change {
-            Change::Nothing => {}
-            Change::Remarks => pace.at_leisure(Instant::now()),
-            Change::Endpoints(changed) if !pace.is_outdated() => {
-                let Some(amended) = self.amend(delivery, changed) else { return pace.promptly() };
-                *delivery = amended;
-                match self.can_move_addresses(changed) {
-                    true => pace.at_once(Instant::now()),
-                    false => pace.at_leisure(Instant::now()),
-                }
-            }
-            Change::Endpoints(_) | Change::Anything => pace.promptly(),
-        }
-    }
-
-    /// A short cut to the same forwarding as [`Self::plan`]'s. What layer 2 does waits for the next whole plan.
-    fn amend(&mut self, last: &Delivery, changed: &BTreeSet<Key>) -> Option<Arc<Delivery>> {
-        let (snapshot, name) = (self.watches.snapshot(), &self.options.node_name);
-        let node = snapshot.nodes.get(name)?;
-        let viewpoint = self.l2.viewpoint(node, self.host.listeners());
-        let routes = self.steerer.amend(snapshot, changed, viewpoint)?;
-        self.bgp.plan(snapshot, name);
-        let mut delivery = Delivery { aggregates: self.bgp.aggregates(), ..last.clone() };
-        delivery.routes.extend(routes);
-        Some(Arc::new(delivery))
-    }
-
-    /// Under policy Local an address follows its endpoints.
-    fn can_move_addresses(&self, changed: &BTreeSet<Key>) -> bool {
-        changed.iter().filter_map(|key| self.watches.snapshot().services.get(key)).any(|service| service.local_policy)
-    }
-
-    fn report(&mut self, delivery: &Delivery) {
-        let snapshot = self.watches.snapshot();
-        let Some(node) = snapshot.nodes.get(&self.options.node_name) else { return };
-        let mut status = NodeReportStatus {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            problem: self.forwarder.problem(),
-            l2: Some(self.l2.report()),
-            bgp: self.bgp.report(),
-            steer: Some(self.steerer.report(snapshot)),
-            ..self.host.report(snapshot)
-        };
-        status.findings.extend(self.forwarder.findings());
-        status.findings.extend(self.l2.finding());
-        self.figures.publish(&status, delivery.routes.len(), || self.steerer.traffic(snapshot));
-        if self.watches.is_synced() {
-            self.reporter.offer(node, status, snapshot.reports.get(&node.name), self.steerer.is_probing());
-        }
-    }
+fn watch(cluster: &Cluster, own: String, until_synced: Snapshot) -> Watches {
+    Watches::new(cluster, until_synced)
+        .with_projection::<Service>(|_, service| projection::of_service(service))
+        .with::<EndpointSlice>()
+        .with::<Node>()
+        .with::<AddressPool>()
+        .with::<BgpPeer>()
+        .with_projection::<NodeReport>(move |node, report| {
+            Some(if *node == own { report } else { projection::of_another_nodes_report(report) })
+        })
+        .with_metallb()
 }

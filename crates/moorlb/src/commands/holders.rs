@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use moorlb_api::l2::Holding;
-use moorlb_plan::l2::Lan;
+use moorlb_plan::l2::{Lan, Requirements};
 use moorlb_plan::model::Service;
-use moorlb_plan::pools::Pools;
-use moorlb_plan::{Snapshot, text};
+use moorlb_plan::text;
+use moorlb_plan::view::View;
 use serde::Serialize;
 
 use super::output::{paragraph, table};
@@ -32,12 +32,13 @@ pub(super) fn of(lan: &Lan<'_>, service: &Service) -> Vec<Holder> {
     holdings.map(|(node, holding)| Holder { node: node.to_owned(), holding: holding.clone() }).collect()
 }
 
-pub(super) fn barred(snapshot: &Snapshot, lan: &Lan<'_>, service: &Service) -> Vec<Barred> {
+pub(super) fn barred(view: &View<'_>, service: &Service) -> Vec<Barred> {
     let Some(assignment) = service.assignment() else { return Vec::new() };
-    let (pool, mut barred) = (Pools::check(snapshot).spec_for(assignment), Vec::new());
+    let pool = view.pools.spec_for(assignment);
+    let mut barred = Vec::new();
     for address in floating(service) {
-        for (node, verdict) in lan.verdicts(service, &pool, address) {
-            barred.extend(verdict.err().map(|why_not| Barred { address, node: node.to_owned(), why_not }));
+        for (node, objection) in Requirements::new(view, service, &pool, address).objections() {
+            barred.extend(objection.map(|why_not| Barred { address, node: node.to_owned(), why_not }));
         }
     }
     barred

@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod credentials;
+mod disruptions;
 mod escapes;
+mod events;
 mod proxies;
 mod relay;
 mod restore;
@@ -39,9 +41,21 @@ fn reading() {
     lab.start_moorlb();
     lab.run_cases(cases![
         escapes::no_text_from_the_cluster_reaches_a_terminal_raw,
+        events::kubectl_shows_each_event_with_its_own_message,
         restore::everyone_follows_a_restore_of_etcd,
         unreadable::an_unreadable_pool_costs_only_itself_and_is_named,
         unreadable::an_unreadable_nodes_pool_admits_no_newcomer,
         unreadable::flaws_that_change_no_decision_cost_nothing,
+    ]);
+}
+
+#[test]
+fn riding_out() {
+    let lab = Lab::builder(binary()).nodes(1).kube_proxy(KubeProxy::None).start();
+    lab.start_run(lab.node(0), &[]);
+    lab.run_cases(cases![
+        disruptions::the_crd_of_the_reports_may_go_and_come_back,
+        // Last, since the node keeps its new address.
+        disruptions::a_node_that_changes_its_address_answers_on_the_new_one,
     ]);
 }

@@ -12,7 +12,7 @@ use moorlb_lab::{KubeProxy, Lab, Output, Value, equal, eventually, json, load, t
 use crate::{CHART, binary, documents, succeeded, traces, uninstall};
 
 /// Containers start slowly on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// It greets and echoes, as the lab's own server does.
 const WEB: &str = r#"
@@ -133,7 +133,7 @@ fn rendered_output_never_uninstalls(lab: &Lab, values: &[&str]) {
         let rendered = succeeded(helm(lab, &[&["template", "moorlb", CHART, rendering], values].concat()));
         succeeded(lab.kubectl(&["apply", "-f", &lab.write("rendered.yaml", rendered).to_string_lossy()]));
     }
-    within(PATIENCE, "the Job has run", || {
+    within(TIMEOUT, "the Job has run", || {
         equal(lab.api().get("Job", "moorlb-system/moorlb-uninstall")["status"]["succeeded"].clone(), 1)
     });
     assert_eq!(lab.service("floating").existing().addresses().len(), 2, "the Job has uninstalled MoorLB");
@@ -170,7 +170,7 @@ fn the_edge_image_proxies(lab: &Lab) {
             "volumes": [{"name": "confd", "hostPath": {"path": lab.dir().join("confd")}}],
         },
     }));
-    let edge = within(PATIENCE, "the edge runs", || ready_pods(lab, "app", "edge").pop());
+    let edge = within(TIMEOUT, "the edge runs", || ready_pods(lab, "app", "edge").pop());
     let address: IpAddr = edge["status"]["podIP"].as_str().and_then(|ip| ip.parse().ok()).expect("an address");
     let answer = eventually("the edge answers", || lab.node(0).fetch_tcp((address, 9011)));
     assert_eq!(answer.server, backend["metadata"]["name"]);
@@ -198,7 +198,7 @@ fn helm(lab: &Lab, args: &[&str]) -> Output {
 /// The nodes' state, once kube-proxy has caught up with the Deployment.
 fn settled_nodes(lab: &Lab) -> Vec<String> {
     let pods =
-        within(PATIENCE, "the Deployment is ready", || Some(ready_pods(lab, "app", "web")).filter(|p| p.len() == 2));
+        within(TIMEOUT, "the Deployment is ready", || Some(ready_pods(lab, "app", "web")).filter(|p| p.len() == 2));
     let addresses = pods.iter().flat_map(|pod| pod["status"]["podIPs"].as_array().into_iter().flatten());
     for address in addresses.filter_map(|entry| entry["ip"].as_str()) {
         for (node, service) in lab.nodes().iter().flat_map(|node| [(node, "web"), (node, "floating")]) {
@@ -215,7 +215,7 @@ fn settled_nodes(lab: &Lab) -> Vec<String> {
 
 /// Waits for a ready agent on every node, none of them among `old`, and returns their names.
 fn ready_agents(lab: &Lab, old: &BTreeSet<String>) -> BTreeSet<String> {
-    within(PATIENCE, "every node has a new agent that is ready", || {
+    within(TIMEOUT, "every node has a new agent that is ready", || {
         let pods = ready_pods(lab, "app.kubernetes.io/component", "agent");
         let names: BTreeSet<String> = pods.iter().map(|pod| pod["metadata"]["name"].to_string()).collect();
         if names.len() == lab.nodes().len() && names.is_disjoint(old) { Ok(names) } else { Err(names) }

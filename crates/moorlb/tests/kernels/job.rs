@@ -15,7 +15,7 @@ pub(crate) fn either_node_hands_over_and_the_pod_sees_the_client(lab: &Lab) {
             sees_the_client(lab, (address, port), &pod);
             let (dial, client) = (lab.outside().dial((address, port)), lab.outside_addresses().like(address));
             // Large enough for the cards to merge and to cut segments, and to be fragmented.
-            assert_eq!(dial.clone().timeout(PATIENCE).tcp().unwrap().echo(1 << 20), Ok(()), "{name} at {address}");
+            assert_eq!(dial.clone().timeout(TIMEOUT).tcp().unwrap().echo(1 << 20), Ok(()), "{name} at {address}");
             in_time("a large datagram arrives", || {
                 equal(dial.udp()?.echo(4000)?.client, client).map_err(Failure::Other)
             });
@@ -41,7 +41,7 @@ pub(crate) fn a_floating_address_fails_over_to_the_guest_with_its_connections(la
         sees_the_client(lab, target, &pod);
         // One that began while the guest seemed silent would be the first node's own, and end with it.
         let client = lab.outside_addresses().like(*address);
-        let open = || lab.outside().dial(target).timeout(PATIENCE).tcp().ok().filter(|one| one.answer.client == client);
+        let open = || lab.outside().dial(target).timeout(TIMEOUT).tcp().ok().filter(|one| one.answer.client == client);
         connections.extend((0..10).map(|_| in_time("a connection is handed over", open)));
     }
 

@@ -10,7 +10,7 @@ use moorlb_lab::{Builder, Check, Guest, Lab, Node, Pod, Service, ServiceBuilder,
 /// The port that every pod serves.
 pub(crate) const TARGET: u16 = 9011;
 pub(crate) const LOG_THE_VERDICT: &str = "--log-level=debug";
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A guest takes a whole processor.
 static ONE_GUEST: Mutex<()> = Mutex::new(());
@@ -63,7 +63,7 @@ pub(crate) fn guest(lab: &Lab) -> &Node {
 
 #[track_caller]
 pub(crate) fn in_time<C: Check>(what: &str, check: impl FnMut() -> C) -> C::Value {
-    within(PATIENCE, what, check)
+    within(TIMEOUT, what, check)
 }
 
 /// A Service for TCP and UDP, and its one pod.

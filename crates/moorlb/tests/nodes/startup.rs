@@ -19,7 +19,7 @@ fn a_first_start() {
         a_missing_node_is_one_line,
         run_is_controller_and_agent_in_one_process,
         a_running_agent_keeps_out_a_second_one_and_cleanup,
-        the_rules_lapse_when_no_agent_renews_them,
+        the_rules_expire_when_no_agent_renews_them,
     ]);
 }
 
@@ -127,7 +127,7 @@ fn a_running_agent_keeps_out_a_second_one_and_cleanup(lab: &Lab) {
 }
 
 /// A MoorLB that has vanished must not hold ports, or forward to reused pod addresses, until the next reboot.
-fn the_rules_lapse_when_no_agent_renews_them(lab: &Lab) {
+fn the_rules_expire_when_no_agent_renews_them(lab: &Lab) {
     lab.agent(lab.node(0)).stop();
     let process = lab.start_run(lab.node(0), &["--lapse-after", "6"]);
     serving(lab, "fleeting", 9004);

@@ -144,4 +144,5 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
     assert!(cleanup.success(), "{}", cleanup.stderr);
     assert_eq!(without_pods(routing()), untouched);
     assert!(!first.sh("nft list tables").contains("moorlb") && !first.state_dir().exists());
+    lab.agent(first).start();
 }

@@ -186,7 +186,7 @@ impl<'a, 'b> Allocator<'a, 'b> {
             self.ledger.tenants(*address).is_empty()
                 && !pool.skips(*address)
                 && !self.context.claims.is_external_ip(*address)
-                && self.context.hosts.owner(*address).is_none()
+                && self.context.topology.owner(*address).is_none()
                 && self.context.lan.conflict(*address).is_none()
         });
         let first = free.next();
@@ -200,7 +200,7 @@ impl<'a, 'b> Allocator<'a, 'b> {
         let service = self.service;
         if !service.families.contains(&Family::of(address)) {
             Some(format!("is {}, which is not among the Service's ipFamilies. Ask for another.", Family::of(address)))
-        } else if let Some(node) = self.context.hosts.owner(address) {
+        } else if let Some(node) = self.context.topology.owner(address) {
             Some(format!("is node {node}'s own. Ask for another, or set {}: nodes.", annotation::POOL))
         } else if !pool.contains(address) {
             Some(format!("is not in AddressPool {}. All of a Service's addresses must be in its one pool.", pool.name))

@@ -1,5 +1,7 @@
 //! Whether a Service that has addresses has anywhere to send their traffic.
 
+use std::collections::HashMap;
+
 use moorlb_api::Reason;
 use moorlb_net::Family;
 
@@ -12,16 +14,21 @@ pub(super) fn review(context: &Context<'_>, service: &Service, decision: &mut De
         return;
     }
     let mut families = Vec::new();
-    for port in &service.ports {
-        let mut targets = context.endpoints.targets(service, port);
-        let known = targets.len();
-        targets.retain(|target| target.endpoint.ready || target.endpoint.draining);
-        if targets.is_empty() {
-            decision.reason = Reason::NoEndpoints;
-            decision.message = format!("{} {}", cause(context, service, port, known), decision.message);
-            return;
+    // By port, how many endpoints it has, if none of them serves.
+    let mut unserved = HashMap::new();
+    for group in context.endpoints.groups(service) {
+        let serving = || group.endpoints().filter(|endpoint| endpoint.ready || endpoint.draining);
+        if serving().next().is_none() {
+            let known = group.endpoints().count();
+            unserved.extend(group.ports.iter().map(|(port, _)| (*port, known)));
         }
-        families.extend(Family::BOTH.into_iter().filter(|family| !targets.iter().any(|t| t.family() == *family)));
+        let lacks = |family: &Family| !serving().any(|endpoint| Family::of(endpoint.address) == *family);
+        families.extend(Family::BOTH.into_iter().filter(lacks));
+    }
+    if let Some((port, known)) = service.ports.iter().find_map(|port| Some((port, *unserved.get(&port.port)?))) {
+        decision.reason = Reason::NoEndpoints;
+        decision.message = format!("{} {}", cause(context, service, port, known), decision.message);
+        return;
     }
     let mut published = decision.ingress.addresses.iter().map(|address| Family::of(*address));
     if let Some(family) = published.find(|family| families.contains(family)) {

@@ -7,6 +7,7 @@ use moorlb_api::names::annotation;
 
 use super::ledger::Ledger;
 use super::{Context, Decision, Refusal, delegation};
+use crate::l2::Requirements;
 use crate::model::{Assignment, Ingress, Service};
 use crate::pools::{announces_bgp, announces_l2};
 use crate::text;
@@ -31,7 +32,9 @@ pub(super) fn decide<'a>(
     assignment.ports = ports;
 
     let unheld = assignment.addresses.iter().filter(|address| assignment.l2 && context.lan.holder(**address).is_none());
-    let unannounced = unheld.into_iter().find_map(|address| context.lan.no_candidate(service, &spec, *address));
+    let unannounced = unheld
+        .into_iter()
+        .find_map(|address| Requirements::new(context.entries.view, service, &spec, *address).no_candidate());
     let routed_only = assignment.bgp && unannounced.is_some();
     assignment.probing.retain(|address| assignment.l2 && !routed_only && context.lan.holder(*address).is_none());
 

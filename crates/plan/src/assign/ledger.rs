@@ -63,7 +63,7 @@ impl<'a> Ledger<'a> {
         held.addresses.retain(|address| {
             service.families.contains(&Family::of(*address))
                 && !service.request.release.contains(address)
-                && context.hosts.owner(*address).is_none()
+                && context.topology.owner(*address).is_none()
         });
         held.probing.retain(|address| held.addresses.contains(address));
         held
@@ -105,7 +105,7 @@ impl<'a> Ledger<'a> {
 /// What another load balancer's status gives a Service that has no record yet.
 fn inherited(context: &Context<'_>, service: &Service) -> Assignment {
     let published = &service.status.ingress.addresses;
-    let nodes: BTreeSet<_> = published.iter().filter_map(|address| context.hosts.owner(*address)).collect();
+    let nodes: BTreeSet<_> = published.iter().filter_map(|address| context.topology.owner(*address)).collect();
     if !nodes.is_empty() {
         let nodes = nodes.into_iter().map(str::to_owned).collect();
         let shares = vec![NodeShare { nodes, ports: service.wanted_ports() }];

@@ -5,6 +5,7 @@
 
 mod allocate;
 mod backends;
+mod budgets;
 mod claims;
 mod delegation;
 mod floating;
@@ -24,13 +25,15 @@ use moorlb_api::Reason;
 use moorlb_api::names::NODES_POOL;
 
 use crate::Settings;
-use crate::bgp::PeerVerdict;
+use crate::bgp::{PeerVerdict, Routing};
 use crate::endpoints::Endpoints;
+use crate::entry::Entries;
 use crate::l2::Lan;
 use crate::model::{Assignment, Ingress, IpMode, Key, Service, Snapshot};
 use crate::pools::Pools;
-use crate::steer::Fabric;
 use crate::text;
+use crate::topology::Topology;
+use crate::view::Derived;
 use claims::Claims;
 use ledger::Ledger;
 
@@ -76,23 +79,28 @@ type Refusal = (Reason, String);
 /// What every decision reads.
 struct Context<'a> {
     inputs: Inputs<'a>,
-    pools: Pools<'a>,
-    endpoints: Endpoints<'a>,
-    lan: Lan<'a>,
-    fabric: Fabric<'a>,
+    topology: &'a Topology,
+    pools: &'a Pools<'a>,
+    endpoints: &'a Endpoints<'a>,
+    lan: &'a Lan<'a>,
+    entries: Entries<'a>,
     hosts: nodes::Hosts<'a>,
     claims: Claims<'a>,
 }
 
 pub fn plan(inputs: Inputs<'_>) -> Plan {
     let snapshot = inputs.snapshot;
+    let derived = Derived::of(snapshot);
+    let view = derived.view(snapshot);
+    let (lan, routing) = (Lan::of(snapshot), Routing::of(&view));
     let context = Context {
         inputs,
-        pools: Pools::check(snapshot),
-        endpoints: Endpoints::of(snapshot),
-        lan: Lan::of(snapshot),
-        fabric: Fabric::of(snapshot),
-        hosts: nodes::Hosts::of(snapshot),
+        topology: view.topology,
+        pools: &view.pools,
+        endpoints: &view.endpoints,
+        lan: &lan,
+        entries: Entries { view: &view, lan: &lan, routing: &routing },
+        hosts: nodes::Hosts::of(snapshot, view.topology),
         claims: Claims::of(snapshot),
     };
     let mut services: Vec<_> = snapshot.services.values().filter(|service| service.wants_load_balancer).collect();
@@ -108,6 +116,7 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
     let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
     let mut services: BTreeMap<_, _> = decisions.collect();
     let peers = routes::review(&context, &mut services);
+    budgets::review(&context, &mut services);
     let is_temporary = takeover::review(&context, &mut services);
     Plan { pools: usage::verdicts(&context, &services), peers, services, is_temporary }
 }
@@ -145,7 +154,7 @@ impl<'a> Context<'a> {
             pool == NODES_POOL
         } else if !request.addresses.is_empty() {
             let is_only_a_node =
-                |address: &_| self.hosts.owner(*address).is_some() && self.pools.containing(*address).is_none();
+                |address: &_| self.topology.owner(*address).is_some() && self.pools.containing(*address).is_none();
             request.addresses.iter().all(is_only_a_node)
         } else if held.is_empty() || self.is_provisional(held) {
             allocate::automatic_pools(self, service).is_empty()

@@ -6,7 +6,7 @@ use super::{Context, Decision};
 use crate::model::{Key, Service};
 
 /// Long enough to start a DaemonSet whose image is there.
-const PATIENCE_SECONDS: i64 = 60;
+const TIMEOUT_SECONDS: i64 = 60;
 
 /// An address that left and came back would disturb whatever follows status, such as DNS. Returns whether any
 /// Service is waiting.
@@ -25,11 +25,11 @@ pub(super) fn review(context: &Context<'_>, decisions: &mut BTreeMap<Key, Decisi
 
 fn awaits_an_agent(context: &Context<'_>, service: &Service, decision: &Decision) -> bool {
     let (status, inputs) = (&service.status, context.inputs);
-    let mut listed = status.ingress.addresses.iter().filter_map(|address| context.hosts.owner(*address));
+    let mut listed = status.ingress.addresses.iter().filter_map(|address| context.topology.owner(*address));
     let is_held = |node| decision.assignment.nodes().any(|(held, _)| held == node);
     status.other_writer.is_some()
         // kube-proxy would forward the contested port too.
         && decision.assignment.nodes().all(|(_, ports)| *ports == service.wanted_ports())
-        && status.ready.as_ref().is_none_or(|ready| inputs.now < ready.since + PATIENCE_SECONDS)
+        && status.ready.as_ref().is_none_or(|ready| inputs.now < ready.since + TIMEOUT_SECONDS)
         && listed.any(|node| is_held(node) && !inputs.snapshot.agents.contains_key(node))
 }

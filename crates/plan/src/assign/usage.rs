@@ -36,7 +36,7 @@ pub(super) fn verdicts(context: &Context<'_>, decisions: &BTreeMap<Key, Decision
 fn verdict(context: &Context<'_>, pool: &CheckedPool<'_>, used: &BTreeSet<IpAddr>) -> PoolVerdict {
     let usage = |family| {
         let of_family = |address: &IpAddr| Family::of(*address) == family;
-        let taken = used.iter().copied().chain(context.hosts.addresses());
+        let taken = used.iter().copied().chain(context.topology.node_addresses());
         let taken = taken.filter(|address| of_family(address) && pool.contains(*address) && !pool.skips(*address));
         let free = match pool.name == NODES_POOL || pool.fault.is_some() {
             true => 0,

@@ -1,37 +1,18 @@
-//! BGPPeers, and their specs checked and with the defaults filled in.
+//! A BGPPeer's spec, checked and with the defaults filled in.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use moorlb_api::Labels;
-use moorlb_api::bgp::{AddressFamily, Bfd, BgpPeer, BgpPeerSpec, BgpPeerStatus, DynamicAsn, PasswordSecret};
+use moorlb_api::bgp::{AddressFamily, Bfd, BgpPeerSpec, DynamicAsn, PasswordSecret};
 use moorlb_net::bgp::{BfdSettings, PeerAsn, PeerSettings, Target};
 use moorlb_net::{Family, stable_hash};
-use serde::{Deserialize, Serialize};
 
-use super::bounded;
-use crate::model::Node;
-use crate::ranges::parse_address;
+use crate::model::{Keeper, Node, Peer, SecretKey};
+use crate::ranges::{bounded, parse_address};
 use crate::text::quote;
 
 const LAST_ASN: i64 = u32::MAX as i64;
-
-/// A BGPPeer, as its author wrote it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Peer {
-    pub name: String,
-    pub created: i64,
-    pub generation: Option<i64>,
-    pub labels: Labels,
-    pub spec: BgpPeerSpec,
-    pub status: BgpPeerStatus,
-    /// It is translated from MetalLB's objects, and has no status to write.
-    pub from_metallb: bool,
-    /// Stands in for `spec.passwordSecret`.
-    pub metallb_password: Option<SecretKey>,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -42,44 +23,12 @@ pub struct Config {
     pub retry_limit: Duration,
 }
 
-/// Where a password is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SecretKey {
-    pub secret: String,
-    pub key: String,
-    pub keeper: Keeper,
-}
-
-/// What kind of object `secret` names. MetalLB's come with its namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Keeper {
-    OwnSecret,
-    MetalLbSecret(String),
-    MetalLbPeer(String),
-}
-
-impl Peer {
-    pub fn config(&self) -> Result<Config, String> {
-        let config = Config::read(&self.spec)?;
-        Ok(Config { password: self.metallb_password.clone().or(config.password), ..config })
-    }
-}
-
-impl From<BgpPeer> for Peer {
-    fn from(peer: BgpPeer) -> Self {
-        Self {
-            created: peer.metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
-            name: peer.metadata.name.unwrap_or_default(),
-            generation: peer.metadata.generation,
-            labels: peer.metadata.labels.unwrap_or_default(),
-            spec: peer.spec,
-            status: peer.status.unwrap_or_default(),
-            ..Self::default()
-        }
-    }
-}
-
 impl Config {
+    pub fn of(peer: &Peer) -> Result<Self, String> {
+        let config = Self::read(&peer.spec)?;
+        Ok(Self { password: peer.metallb_password.clone().or(config.password), ..config })
+    }
+
     /// The error names the field and the remedy.
     pub fn read(spec: &BgpPeerSpec) -> Result<Self, String> {
         if spec.vrf.as_ref().is_some_and(|vrf| !vrf.is_empty()) {

@@ -18,6 +18,14 @@ pub struct Changes {
 }
 
 impl Changes {
+    pub fn extend(&mut self, later: Self) {
+        self.services.extend(later.services);
+        self.slices.extend(later.slices);
+        self.nodes.extend(later.nodes);
+        self.pools |= later.pools;
+        self.other |= later.other;
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

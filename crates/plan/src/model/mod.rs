@@ -3,6 +3,7 @@
 mod assignment;
 mod changes;
 mod node;
+mod peer;
 mod pod;
 mod pool;
 mod request;
@@ -12,6 +13,7 @@ mod slice;
 pub use assignment::{Assignment, NodeShare};
 pub use changes::Changes;
 pub use node::Node;
+pub use peer::{Keeper, Peer, SecretKey};
 pub use pod::HostPortPod;
 pub use pool::Pool;
 pub use request::{Forwarding, Request};
@@ -36,7 +38,7 @@ pub struct Snapshot {
     pub slices: BTreeMap<Key, Slice>,
     pub nodes: BTreeMap<String, Node>,
     pub pools: BTreeMap<String, Pool>,
-    pub peers: BTreeMap<String, crate::bgp::Peer>,
+    pub peers: BTreeMap<String, Peer>,
     pub reports: BTreeMap<String, NodeReportStatus>,
     /// Each namespace's labels. Agents leave this and the fields below empty.
     pub namespaces: BTreeMap<String, Labels>,

@@ -6,15 +6,18 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ServiceSpec;
 use moorlb_api::names::annotation;
-use moorlb_api::{Labels, Reason, Selector, compat, metallb};
+use moorlb_api::{Labels, Reason, Selector};
+use moorlb_compat::{self as compat, metallb};
 use moorlb_net::Family;
 use serde::{Deserialize, Serialize};
 
 use crate::ranges::{self, Range};
 use crate::text::quote;
 
-const MAX_PORTS: usize = 1024;
+pub(super) const MAX_PORTS: usize = 1024;
 const MAX_SOURCE_RANGES: usize = 1024;
+/// Any IPv4 list of that many entries fits, also when it is a deny list and so is turned inside out.
+const MAX_ADMITTED_CIDRS: usize = 32_768;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,6 +32,8 @@ pub struct Request {
     pub node_selector: Option<Selector>,
     /// The clients that may connect, without overlaps. `None` admits all. A mistake never admits more.
     pub allowed: Option<Arc<[IpNet]>>,
+    /// How many CIDRs the source ranges make as they are listed, whether to allow or to deny.
+    pub listed_cidrs: usize,
     /// As written: only the edge reads these two, so a mistake in them is no concern of the controller's.
     pub edge_balance: Option<String>,
     pub edge_proxy_protocol: Option<String>,
@@ -50,7 +55,7 @@ pub enum Forwarding {
 
 impl Request {
     pub(super) fn read(annotations: &Labels, spec: &ServiceSpec) -> Self {
-        let mut reader = Reader { annotations, problem: None };
+        let mut reader = Reader { annotations, problem: None, listed_cidrs: 0 };
         let ports = spec.ports.as_ref().map_or(0, Vec::len);
         reader.limit("spec.ports", ports, MAX_PORTS);
         let text = |text: &str| Ok(text.to_owned());
@@ -68,6 +73,7 @@ impl Request {
             forwarding: reader.annotation(&[annotation::FORWARDING], forwarding).unwrap_or_default(),
             node_selector: reader.annotation(compat::NODE_SELECTOR, str::parse),
             allowed: reader.allowed(spec.load_balancer_source_ranges.as_deref().unwrap_or_default()),
+            listed_cidrs: reader.listed_cidrs,
             edge_balance: reader.annotation(&[annotation::EDGE_BALANCE], text),
             edge_proxy_protocol: reader.annotation(&[annotation::EDGE_PROXY_PROTOCOL], text),
             unhonoured: annotations.keys().filter(|name| compat::is_unhonoured(name)).cloned().collect(),
@@ -80,6 +86,7 @@ impl Request {
 struct Reader<'a> {
     annotations: &'a Labels,
     problem: Option<(Reason, String)>,
+    listed_cidrs: usize,
 }
 
 impl Reader<'_> {
@@ -116,6 +123,7 @@ impl Reader<'_> {
         self.limit(&field, entries.len(), MAX_SOURCE_RANGES);
         let readable = entries.iter().take(MAX_SOURCE_RANGES).filter_map(|entry| self.check(&field, entry.parse()));
         let listed: Vec<Range> = readable.collect();
+        let listed_cidrs = listed.iter().map(|range| range.networks().len()).sum();
         let policy = compat::first(self.annotations, &[compat::SOURCE_RANGES_POLICY]);
         let admitted = match policy.map(|(_, value)| value.to_ascii_lowercase()).as_deref() {
             None | Some("" | "allow") => ranges::merge(listed),
@@ -127,7 +135,17 @@ impl Reader<'_> {
                 self.check(&field, Err(format!("{} is not allow or deny", quote(other)))).unwrap_or_default()
             }
         };
-        Some(admitted.iter().flat_map(Range::networks).collect())
+        let cidrs: Arc<[_]> = admitted.iter().flat_map(Range::networks).take(MAX_ADMITTED_CIDRS + 1).collect();
+        if cidrs.len() > MAX_ADMITTED_CIDRS {
+            let message = format!(
+                "{field} admits clients in more than {MAX_ADMITTED_CIDRS} separate CIDRs, which is the limit, so no \
+                 client is admitted. List fewer and wider ranges."
+            );
+            self.problem.get_or_insert((Reason::LimitExceeded, message));
+            return Some(Arc::default());
+        }
+        self.listed_cidrs = listed_cidrs;
+        Some(cidrs)
     }
 }
 
@@ -204,6 +222,19 @@ mod tests {
         assert_eq!(allowed(&[(ranges, "0.0.0.0/1"), (policy, "deny")]), "128.0.0.0/1, ::/0");
         assert_eq!(allowed(&[(ranges, "0.0.0.0/1,office"), (policy, "deny")]), "");
         assert_eq!(allowed(&[(ranges, "0.0.0.0/1"), (policy, "block")]), "");
+    }
+
+    #[test]
+    fn a_deny_list_is_capped_by_what_it_expands_to() {
+        let deny = |address: fn(u64) -> IpAddr| {
+            let list = join((1..=1024).map(|number| address(moorlb_net::mix(number))));
+            read(&[(annotation::SOURCE_RANGES, &list), (compat::SOURCE_RANGES_POLICY, "deny")])
+        };
+        let v4 = deny(|bits| (bits as u32).to_be_bytes().into());
+        assert_eq!(v4.problem, None);
+        let v6 = deny(|bits| (u128::from(bits) << 64 | 1).to_be_bytes().into());
+        assert_eq!(v6.problem.unwrap().0, Reason::LimitExceeded);
+        assert_eq!(v6.allowed, Some([].into()));
     }
 
     #[test]

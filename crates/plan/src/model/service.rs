@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -11,7 +12,10 @@ use moorlb_api::names::{self, condition};
 use moorlb_net::{Family, Port};
 use serde::{Deserialize, Serialize};
 
+use super::request::MAX_PORTS;
 use super::{Assignment, Key, Request};
+
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,6 +40,8 @@ pub struct Service {
     pub local_policy: bool,
     /// `sessionAffinity: ClientIP`.
     pub affinity: bool,
+    /// `sessionAffinityConfig.clientIP.timeoutSeconds`.
+    pub affinity_seconds: Option<u32>,
     pub request: Request,
     pub status: Status,
 }
@@ -105,6 +111,12 @@ impl Service {
         self.status.assignment.as_ref().filter(|assignment| self.is_served(true) && !assignment.is_empty())
     }
 
+    /// How long a client keeps its pod, if it does.
+    pub fn affinity_timeout(&self) -> Option<Duration> {
+        let seconds = self.affinity_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
+        self.affinity.then(|| Duration::from_secs(seconds.into()))
+    }
+
     pub fn wanted_ports(&self) -> BTreeSet<Port> {
         self.ports.iter().map(|port| port.port).collect()
     }
@@ -129,6 +141,7 @@ impl From<core::Service> for Service {
             external_ips: spec.external_ips.iter().flatten().filter_map(|address| address.parse().ok()).collect(),
             local_policy: spec.external_traffic_policy.as_deref() == Some("Local"),
             affinity: spec.session_affinity.as_deref() == Some("ClientIP"),
+            affinity_seconds: affinity_seconds(&spec),
             request: Request::read(metadata.annotations.as_ref().unwrap_or(&Labels::new()), &spec),
             status: Status::of(service.status.unwrap_or_default(), &metadata),
             class: spec.load_balancer_class,
@@ -137,6 +150,11 @@ impl From<core::Service> for Service {
             labels: metadata.labels.unwrap_or_default(),
         }
     }
+}
+
+fn affinity_seconds(spec: &core::ServiceSpec) -> Option<u32> {
+    let seconds = spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds?;
+    u32::try_from(seconds).ok().filter(|seconds| *seconds > 0)
 }
 
 impl ServicePort {
@@ -184,7 +202,12 @@ impl Ingress {
         if addresses.is_empty() {
             return Self::default();
         }
-        let ports = service.ports.iter().map(|port| (port.port, working.contains(&port.port))).collect();
+        let mut ports: Vec<_> = service.ports.iter().map(|port| (port.port, working.contains(&port.port))).collect();
+        // Each address repeats the list, and a status that is too large to store could not say what is wrong.
+        if ports.len() > MAX_PORTS {
+            ports.retain(|(_, works)| *works);
+            ports.truncate(MAX_PORTS);
+        }
         Self { addresses, ip_mode, ports, irregular: false }
     }
 

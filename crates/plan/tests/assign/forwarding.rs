@@ -1,29 +1,33 @@
 //! What a node forwards once the controller has decided.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use moorlb_net::{Backend, Delivery, Links, Listener, Route};
-use moorlb_plan::delivery::Viewpoint;
-use moorlb_plan::steer::{self, Prober};
+use moorlb_net::Listener;
+use moorlb_net::rules::{Backend, BackendGroup, ServiceRules};
+use moorlb_plan::node::{NodePlan, Observations};
 use moorlb_plan::text;
 use serde_json::json;
 
 use crate::world::World;
 
-fn on_n1(world: &mut World, listeners: &[Listener], silent: &[&str]) -> Delivery {
+fn on_n1(world: &mut World, listeners: &[Listener], unreachable: &[&str]) -> Arc<ServiceRules> {
     world.settle();
-    let silent = BTreeSet::from_iter(silent.iter().map(ToString::to_string));
-    let viewpoint = Viewpoint { node: &world.snapshot.nodes["n1"], listeners, silent: &silent, answering: &[].into() };
-    steer::plan(&world.snapshot, viewpoint, &Links::default(), &Prober::default()).delivery
+    let unreachable = unreachable.iter().map(ToString::to_string).collect();
+    let observations = Observations { listeners: listeners.to_vec(), unreachable, ..Observations::default() };
+    NodePlan::new("n1", &[], &world.snapshot, &observations).rules().values().next().unwrap().clone()
 }
 
-fn route(world: &mut World, silent: &[&str]) -> Arc<Route> {
-    on_n1(world, &[], silent).routes.into_values().next().unwrap()
+fn frontends(rules: &ServiceRules) -> String {
+    text::join(rules.routes.iter().map(|route| route.frontend))
+}
+
+fn route(world: &mut World, unreachable: &[&str]) -> BackendGroup {
+    let rules = on_n1(world, &[], unreachable);
+    rules.groups[rules.routes[0].group].clone()
 }
 
 fn hosts(backends: &[Backend]) -> String {
-    text::join(backends.iter().map(|backend| backend.address.ip()))
+    text::join(backends.iter().map(|backend| backend.address))
 }
 
 #[test]
@@ -32,9 +36,9 @@ fn every_address_of_every_held_node_is_forwarded_except_the_hosts_own_port() {
     world.node("n2").external.push([203, 0, 113, 2].into());
     world.apply("web", &["TCP/80"], json!({}));
     let all = "192.0.2.1:80/TCP, 192.0.2.2:80/TCP, 203.0.113.2:80/TCP";
-    assert_eq!(text::join(on_n1(&mut world, &[], &[]).routes.keys()), all);
+    assert_eq!(frontends(&on_n1(&mut world, &[], &[])), all);
     let listener = Listener { port: "TCP/80".parse().unwrap(), address: [0; 4].into() };
-    assert_eq!(text::join(on_n1(&mut world, &[listener], &[]).routes.keys()), "192.0.2.2:80/TCP, 203.0.113.2:80/TCP");
+    assert_eq!(frontends(&on_n1(&mut world, &[listener], &[])), "192.0.2.2:80/TCP, 203.0.113.2:80/TCP");
 }
 
 #[test]
@@ -50,7 +54,7 @@ fn terminating_endpoints_serve_only_where_none_is_ready() {
 }
 
 #[test]
-fn silent_nodes_are_left_out_unless_all_are() {
+fn unreachable_nodes_are_left_out_unless_all_are() {
     let mut world = World::with_nodes(3);
     world.apply("web", &["TCP/80"], json!({}));
     world.endpoints("web", &[("10.0.2.1", "n2", "ready"), ("10.0.3.1", "n3", "ready")]);
@@ -62,7 +66,8 @@ fn silent_nodes_are_left_out_unless_all_are() {
 fn a_family_without_a_source_range_is_closed() {
     let mut world = World::with_nodes(1);
     world.apply("web", &["TCP/80"], json!({"ipFamilies": ["IPv6"], "loadBalancerSourceRanges": ["0.0.0.0/0"]}));
-    assert_eq!(route(&mut world, &[]).allowed, Some([].into()));
+    assert_eq!(on_n1(&mut world, &[], &[]).allowed.as_deref(), Some(&["0.0.0.0/0".parse().unwrap()][..]));
+    assert!(!on_n1(&mut world, &[], &[]).admits("2001:db8::1".parse().unwrap()));
 }
 
 #[test]
@@ -78,6 +83,6 @@ fn beyond_the_limit_a_node_keeps_its_own_pods() {
     let route = route(&mut world, &[]);
     assert_eq!(
         (route.inside.len(), route.inside.iter().filter(|backend| backend.local).count()),
-        (Route::MAX_BACKENDS, 5)
+        (BackendGroup::MAX_BACKENDS, 5)
     );
 }

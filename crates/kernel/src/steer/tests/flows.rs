@@ -31,7 +31,7 @@ fn connections_stay_put_through_scaling_draining_and_a_change_of_mode() {
             cluster.place(&pods);
             assert_eq!(cluster.ends(0, 500), nodes);
         }
-        cluster.change_spreads(0, |spread| spread.shares = [Share { node: id(1), weight: 1, way: Way::Relay }].into());
+        cluster.change_spreads(0, |spread| spread.shares = [Share { node: id(1), weight: 1, path: Path::Nat }].into());
         assert_eq!(cluster.tcp(0, 600, "S"), Journey { path: vec![0], local: false });
         nodes.extend(cluster.connect(0, 500..600));
         cluster.place(&[0, 0, 1]);
@@ -69,8 +69,8 @@ fn nodes_that_disagree_do_not_loop_a_packet() {
         let mut cluster = Cluster::new(SERVICE, None, &[0, 0, 0]);
         (0..3).for_each(|node| cluster.tell(node, &views[node]));
         for client in 0..50 {
-            assert_eq!(cluster.udp(0, client).path.len(), 3);
-            assert_eq!(cluster.tcp(0, client, "S").path.len(), 3);
+            assert_eq!(cluster.udp(0, client).path.len(), longest);
+            assert_eq!(cluster.tcp(0, client, "S").path.len(), longest);
             for _ in 0..3 {
                 assert!(cluster.tcp(0, client + 1000, ".").path.len() <= longest);
             }
@@ -84,6 +84,37 @@ fn a_node_that_has_no_pod_yet_finds_one_that_has() {
     cluster.tell(0, &[0, 1, 0]);
     for flags in ["S", "."] {
         assert_eq!(cluster.tcp(0, 1, flags), Journey { path: vec![0, 1, 2], local: true });
+    }
+}
+
+#[test]
+fn whatever_the_nodes_believe_a_new_flow_finds_the_pod_that_stayed() {
+    // Three nodes have lost their pods, and each has heard so of any subset of the others.
+    for (affinity, count) in [(None, 4), (Some(EXPIRY), 3)] {
+        let mut cluster = Cluster::new(SERVICE, None, &vec![0; count]);
+        cluster.affinity = affinity;
+        let mut client = 0;
+        for stayed in 0..count {
+            let pairs = (0..count).flat_map(|node| (0..count).map(move |other| (node, other)));
+            let beliefs: Vec<_> =
+                pairs.filter(|(node, other)| node != other && ![*node, *other].contains(&stayed)).collect();
+            for stale in 0..1u32 << beliefs.len() {
+                for node in 0..count {
+                    let believes = |other| match beliefs.iter().position(|pair| *pair == (node, other)) {
+                        Some(bit) => stale >> bit & 1,
+                        None => u32::from(other == stayed || node == stayed),
+                    };
+                    cluster.tell(node, &Vec::from_iter((0..count).map(believes)));
+                }
+                for entry in (0..count).cycle().take(4 * count) {
+                    client += 50_001;
+                    client %= 12_000_000;
+                    let ends = ["S", "S", "."].map(|flags| cluster.tcp(entry, client, flags).end());
+                    assert_eq!(ends, [stayed; 3], "entry {entry}, beliefs {stale:b}, affinity {affinity:?}");
+                    assert_eq!(cluster.udp(entry, client).end(), stayed);
+                }
+            }
+        }
     }
 }
 
@@ -121,14 +152,15 @@ fn a_udp_flow_keeps_its_node_only_while_that_has_a_pod() {
 fn a_silent_node_keeps_its_connections_but_gets_no_new_ones() {
     let mut cluster = Cluster::new(SERVICE, None, &[0, 1]);
     cluster.connect(0, 0..1);
-    cluster.change(0, |plan| plan.peers[0].alive = false);
+    cluster.change(0, |plan| plan.neighbors.peers[0].alive = false);
     assert_eq!((cluster.tcp(0, 0, ".").end(), cluster.tcp(0, 1, "S").end()), (1, 0));
 }
 
 #[test]
 fn affinity_sends_all_of_a_clients_flows_to_one_node() {
     let mut cluster = Cluster::new(SERVICE, None, &[1, 1, 1]);
-    cluster.change_spreads(0, |spread| spread.affinity = true);
+    cluster.affinity = Some(EXPIRY);
+    cluster.place(&[1, 1, 1]);
     let nodes_of = |host: u32| BTreeSet::from_iter(cluster.connect(0, host * 50_000..host * 50_000 + 20));
     let nodes: Vec<_> = (0..30).map(nodes_of).collect();
     assert!(nodes.iter().all(|nodes| nodes.len() == 1));
@@ -139,7 +171,7 @@ fn affinity_sends_all_of_a_clients_flows_to_one_node() {
 fn a_barred_client_is_not_handed_over() {
     for (service, range) in BOTH_FAMILIES.into_iter().zip(["198.51.100.2/31", "2001:db8:9::2/127"]) {
         let mut cluster = Cluster::new(service, None, &[0, 1]);
-        cluster.change_spreads(0, |spread| spread.allowed = Some([range.parse().unwrap()].into()));
+        cluster.change(0, |plan| plan.rules.allowed = Some([range.parse().unwrap()].into()));
         assert_eq!([0, 1, 2, 3].map(|host| cluster.tcp(0, host * 50_000, "S").end()), [0, 1, 1, 0]);
     }
 }
@@ -167,6 +199,6 @@ fn traffic_is_counted_once_where_it_enters() {
         cluster.tcp(0, 11, "S");
     }
     let expected = Traffic { packets: 24, bytes: 22 * 40 + 2 * 36, connections: 12 };
-    assert_eq!(cluster.nodes[0].traffic(), BTreeMap::from([(1, expected)]));
+    assert_eq!(cluster.nodes[0].traffic(), BTreeMap::from([(ID, expected)]));
     assert_eq!(cluster.nodes[1].traffic(), BTreeMap::new());
 }

@@ -144,7 +144,7 @@ fn only_a_known_peer_gets_an_answer_to_its_probe() {
     for service in BOTH_FAMILIES {
         let mut cluster = Cluster::new(service, None, &[0, 1]);
         let (own_address, peer_address) = (cluster.client(0).ip(), cluster.client(50_000).ip());
-        let probe = Probe { peer: cluster.plans[0].peers[0], own_address, peer_address, foreign: true };
+        let probe = Probe { peer: cluster.plans[0].neighbors.peers[0], own_address, peer_address, foreign: true };
         let exchange = |cluster: &mut Cluster| {
             let mut frame = probe::frame(&probe).unwrap();
             frame[..6].fill(0);
@@ -158,16 +158,17 @@ fn only_a_known_peer_gets_an_answer_to_its_probe() {
             answered(&probe)
         };
         assert!(exchange(&mut cluster));
-        cluster.change(1, |plan| plan.peers.clear());
+        cluster.change(1, |plan| plan.neighbors.peers.clear());
         assert!(!exchange(&mut cluster));
     }
 }
 
 #[test]
-fn without_an_agent_the_program_stops_answering_probes_and_then_lapses() {
+fn without_an_agent_the_program_stops_answering_probes_and_then_expires() {
     let mut cluster = Cluster::new(BOTH_FAMILIES[0], None, &[0, 1]);
     let address = cluster.client(0).ip();
-    let probe = Probe { peer: cluster.plans[1].peers[0], own_address: address, peer_address: address, foreign: true };
+    let probe =
+        Probe { peer: cluster.plans[1].neighbors.peers[0], own_address: address, peer_address: address, foreign: true };
     for (age, answers, steers) in [(55, true, true), (65, false, true), (895, false, true), (905, false, false)] {
         cluster.nodes[0].maps.renew(age).unwrap();
         let mut frame = probe::frame(&probe).unwrap();

@@ -10,7 +10,7 @@ use moorlb_announce::health::{NodeProber, Reach};
 use moorlb_announce::l2::neighbor::{Body, Message};
 use moorlb_kernel::ping::Pinger;
 use moorlb_net::{Family, Links, Mac};
-use moorlb_plan::l2::Duties;
+use moorlb_plan::node::L2Plan;
 
 use super::segment::Segment;
 
@@ -25,14 +25,6 @@ pub(super) struct NodeHealth {
     bonded: BTreeSet<String>,
 }
 
-/// What probing has shown, by the nodes' names.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Peers {
-    pub silent: BTreeSet<String>,
-    /// Only of bonds, whose MAC can change from one moment to the next.
-    pub answering: BTreeMap<String, Mac>,
-}
-
 struct Target {
     name: String,
     /// The link that it is a neighbour on.
@@ -40,7 +32,7 @@ struct Target {
 }
 
 impl NodeHealth {
-    pub(super) fn set_nodes(&mut self, Duties { watched: nodes, bonded, .. }: &Duties, links: &Links) {
+    pub(super) fn set_nodes(&mut self, L2Plan { watched: nodes, bonded, .. }: &L2Plan, links: &Links) {
         self.bonded.clone_from(bonded);
         self.answering.retain(|name, _| bonded.contains(name));
         let target = |(address, name): (&IpAddr, &String)| {
@@ -123,8 +115,14 @@ impl NodeHealth {
         self.prober.next_deadline()
     }
 
-    pub(super) fn peers(&self) -> Peers {
+    /// The names of the nodes that fail the check.
+    pub(super) fn unreachable(&self) -> BTreeSet<String> {
         let name = |address: &IpAddr| Some(self.nodes.get(address)?.name.clone());
-        Peers { silent: self.prober.silent().iter().filter_map(name).collect(), answering: self.answering.clone() }
+        self.prober.silent().iter().filter_map(name).collect()
+    }
+
+    /// Only of bonds, whose MAC can change from one moment to the next.
+    pub(super) fn answering(&self) -> &BTreeMap<String, Mac> {
+        &self.answering
     }
 }

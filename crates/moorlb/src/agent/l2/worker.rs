@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use k8s_openapi::jiff::Timestamp;
+use moorlb_agent::L2Facts;
 use moorlb_announce::Time;
 use moorlb_announce::l2::election::{self, Cause, Election};
 use moorlb_announce::l2::frame::Key;
@@ -18,26 +19,26 @@ use moorlb_api::names::KEY_SECRET;
 use moorlb_kernel::links;
 use moorlb_net::health::Fitness;
 use moorlb_net::{Candidacies, Link, Links, Mac, Throttle};
-use moorlb_plan::l2::Duties;
+use moorlb_plan::node::L2Plan;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::node_health::NodeHealth;
 use super::segment::Segment;
+use super::set;
 use super::store::Saved;
-use super::{Observed, set};
 
 const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
 const AFTER_PUBLISHING: Throttle = Throttle { factor: 19, longest: Duration::from_millis(500) };
 
 pub(super) struct Worker {
-    duties: watch::Receiver<Option<Arc<Duties>>>,
+    plan: watch::Receiver<Option<Arc<L2Plan>>>,
     key: watch::Receiver<Option<Key>>,
     fitness: watch::Receiver<Fitness>,
     links: watch::Receiver<Links>,
     store: watch::Sender<Arc<Saved>>,
-    observed: watch::Sender<Observed>,
+    observed: watch::Sender<L2Facts>,
     saved: Arc<Saved>,
     segments: BTreeMap<String, Segment>,
     node_health: NodeHealth,
@@ -47,16 +48,16 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) async fn new(
-        duties: watch::Receiver<Option<Arc<Duties>>>,
+        plan: watch::Receiver<Option<Arc<L2Plan>>>,
         key: watch::Receiver<Option<Key>>,
         store: watch::Sender<Arc<Saved>>,
         fitness: watch::Receiver<Fitness>,
-    ) -> io::Result<(Self, watch::Receiver<Observed>)> {
+    ) -> io::Result<(Self, watch::Receiver<L2Facts>)> {
         let links = links::watch().await?;
         let saved = store.borrow().clone();
-        let (observed, observations) = watch::channel(Observed::default());
+        let (observed, observations) = watch::channel(L2Facts::default());
         let mut worker = Self {
-            duties,
+            plan,
             key,
             fitness,
             links,
@@ -80,7 +81,7 @@ impl Worker {
         let mut unpublished = false;
         loop {
             let reconfigure = tokio::select! {
-                change = self.duties.changed() => if change.is_ok() { true } else { return },
+                change = self.plan.changed() => if change.is_ok() { true } else { return },
                 Ok(()) = self.key.changed() => true,
                 Ok(()) = self.links.changed() => true,
                 Ok(()) = self.fitness.changed() => false,
@@ -97,7 +98,7 @@ impl Worker {
             deadline = self.exchange(now);
 
             let changes: u64 = elections(&self.segments).map(|(_, election)| election.changes()).sum();
-            let peers_changed = self.node_health.peers() != self.observed.borrow().peers;
+            let peers_changed = self.has_news_of_nodes();
             let links_changed = reconfigure && *self.links.borrow() != self.observed.borrow().links;
             unpublished |= reconfigure || changes != published_changes;
             // Forwarding waits for news of other nodes and of links, but not for the holdings.
@@ -111,12 +112,17 @@ impl Worker {
         }
     }
 
+    fn has_news_of_nodes(&self) -> bool {
+        let published = self.observed.borrow();
+        self.node_health.unreachable() != published.unreachable || *self.node_health.answering() != published.answering
+    }
+
     /// Opens and closes segments to match the links, and gives each its part of the plan.
     fn reconfigure(&mut self, now: Time) {
-        let Some(duties) = self.duties.borrow().clone() else { return };
+        let Some(plan) = self.plan.borrow().clone() else { return };
         let links = self.links.borrow().clone();
-        self.node_health.set_nodes(&duties, &links);
-        let needed = duties.elections.keys().chain(self.saved.elections.keys()).chain(self.node_health.links());
+        self.node_health.set_nodes(&plan, &links);
+        let needed = plan.elections.keys().chain(self.saved.elections.keys()).chain(self.node_health.links());
         let needed: BTreeSet<_> = needed.cloned().collect();
         for (name, mut segment) in std::mem::take(&mut self.segments) {
             // An election goes on, since it may have addresses to withdraw.
@@ -145,8 +151,8 @@ impl Worker {
         self.node_health.start_probing(&unusable);
 
         if self.key.borrow().is_some() {
-            self.configure_elections(&duties, now);
-        } else if !duties.elections.is_empty() && now >= RETRY {
+            self.configure_elections(&plan, now);
+        } else if !plan.elections.is_empty() && now >= RETRY {
             problem = Some(format!("it has no heartbeat key; the controller creates Secret {KEY_SECRET} at its start"));
         }
         if let Some(problem) = problem.as_ref().filter(|_| self.problem.is_none()) {
@@ -155,25 +161,25 @@ impl Worker {
         self.problem = problem;
     }
 
-    fn configure_elections(&mut self, duties: &Duties, now: Time) {
+    fn configure_elections(&mut self, plan: &L2Plan, now: Time) {
         // A plan that was made while a link was down, or had another MAC, would have this node give up.
         let is_planned = |link: &Link| {
-            let planned = duties.links.iter().find(|planned| planned.name == link.name);
+            let planned = plan.links.iter().find(|planned| planned.name == link.name);
             planned.is_none_or(|planned| planned.up && planned.mac.parse().ok() == link.mac)
         };
         let none = Candidacies::new();
         for (name, segment) in self.segments.iter_mut().filter(|(_, segment)| is_planned(&segment.link)) {
-            let candidacies = duties.elections.get(name).unwrap_or(&none);
+            let candidacies = plan.elections.get(name).unwrap_or(&none);
             segment.set_candidacies(candidacies, self.saved.elections.get(name), now);
             if let Some(election) = &mut segment.election {
-                election.set_port_macs(&duties.port_macs);
+                election.set_port_macs(&plan.port_macs);
             }
         }
     }
 
     /// Reads before it looks at the clock, so that what arrived during a pause is not taken for silence.
     fn exchange(&mut self, now: Time) -> Option<Time> {
-        let duties = self.duties.borrow().clone()?;
+        let plan = self.plan.borrow().clone()?;
         let key = self.key.borrow().clone();
         let fitness = *self.fitness.borrow();
         let mut deadlines = Vec::new();
@@ -185,7 +191,7 @@ impl Worker {
             deadlines.extend(segment.tick(key.as_ref(), fitness, now));
             // A holder's pods must be left out by the time that its addresses arrive here.
             let suspects = segment.election.iter().flat_map(Election::suspects);
-            for node in suspects.filter_map(|mac| duties.names.get(&mac)) {
+            for node in suspects.filter_map(|mac| plan.names.get(&mac)) {
                 self.node_health.suspect(node, now);
             }
         }
@@ -195,7 +201,7 @@ impl Worker {
 
     fn publish(&mut self) {
         let links = self.links.borrow().clone();
-        let duties = self.duties.borrow().clone().unwrap_or_default();
+        let plan = self.plan.borrow().clone().unwrap_or_default();
         let saved = Arc::make_mut(&mut self.saved);
         let mut former = std::mem::take(&mut saved.holdings);
         for (name, election) in elections(&self.segments) {
@@ -204,9 +210,9 @@ impl Worker {
         saved.elections.retain(|name, _| links.named(name).is_some());
         for (link, election) in &saved.elections {
             for held in &election.holdings {
-                let mut holding = former.remove(&held.address).unwrap_or_else(|| new_holding(&duties, link, held));
-                if !duties.names.is_empty() {
-                    holding.standbys = held.standbys.iter().map(|mac| name_of(&duties, *mac)).collect();
+                let mut holding = former.remove(&held.address).unwrap_or_else(|| new_holding(&plan, link, held));
+                if !plan.names.is_empty() {
+                    holding.standbys = held.standbys.iter().map(|mac| name_of(&plan, *mac)).collect();
                 }
                 saved.holdings.insert(held.address, Holding { link: link.clone(), term: held.term.into(), ..holding });
             }
@@ -218,12 +224,13 @@ impl Worker {
         Holding::abridge(&mut holdings);
         let conflicts = saved.elections.values().flat_map(|election| &election.conflicts);
         let conflicts = conflicts.map(|(address, mac)| Conflict { address: *address, mac: mac.to_string() }).collect();
-        let peers = self.node_health.peers();
+        let unreachable = self.node_health.unreachable();
+        let answering = self.node_health.answering().clone();
         let problem = self.problem.clone();
-        if peers.silent != self.observed.borrow().peers.silent {
-            tracing::info!(silent = ?peers.silent, "the nodes that do not answer have changed");
+        if unreachable != self.observed.borrow().unreachable {
+            tracing::info!(?unreachable, "the nodes that do not answer have changed");
         }
-        set(&self.observed, Observed { links, peers, holdings: holdings.into(), conflicts, problem });
+        set(&self.observed, L2Facts { links, unreachable, answering, holdings: holdings.into(), conflicts, problem });
         set(&self.store, Arc::clone(&self.saved));
     }
 }
@@ -242,8 +249,8 @@ fn poll_arrival(segments: &BTreeMap<String, Segment>, node_health: &NodeHealth, 
 }
 
 /// The record of an address that has just come to this node.
-fn new_holding(duties: &Duties, link: &str, held: &election::Holding) -> Holding {
-    let own = duties.links.iter().find(|own| own.name == link).and_then(|own| own.mac.parse().ok());
+fn new_holding(plan: &L2Plan, link: &str, held: &election::Holding) -> Holding {
+    let own = plan.links.iter().find(|own| own.name == link).and_then(|own| own.mac.parse().ok());
     let reason = match held.cause {
         Cause::Unheld => MoveReason::Unheld,
         Cause::HolderLost => MoveReason::HolderLost,
@@ -251,7 +258,7 @@ fn new_holding(duties: &Duties, link: &str, held: &election::Holding) -> Holding
         Cause::HandedOver => match (held.predecessor_fitness, held.predecessor.zip(own)) {
             (Some(Fitness::OutOfTouch), _) => MoveReason::HolderOutOfTouch,
             (Some(Fitness::CannotForward), _) => MoveReason::HolderCannotForward,
-            (_, Some((from, to))) => duties.handover_reason(link, held.address, from, to),
+            (_, Some((from, to))) => plan.handover_reason(link, held.address, from, to),
             (_, None) => MoveReason::HandedOver,
         },
     };
@@ -261,14 +268,14 @@ fn new_holding(duties: &Duties, link: &str, held: &election::Holding) -> Holding
         standbys: Vec::new(),
         term: held.term.into(),
         // Whole seconds, as the API server stores it.
-        since: Timestamp::from_second(crate::cluster::now()).ok().map(meta::Time),
+        since: Timestamp::from_second(moorlb_cluster::now()).ok().map(meta::Time),
         reason: reason.to_string(),
-        previous: held.predecessor.map(|mac| name_of(duties, mac)),
+        previous: held.predecessor.map(|mac| name_of(plan, mac)),
     };
     tracing::info!(address = %held.address, link, "holding, because {}", holding.why());
     holding
 }
 
-fn name_of(duties: &Duties, mac: Mac) -> String {
-    duties.names.get(&mac).cloned().unwrap_or_else(|| mac.to_string())
+fn name_of(plan: &L2Plan, mac: Mac) -> String {
+    plan.names.get(&mac).cloned().unwrap_or_else(|| mac.to_string())
 }

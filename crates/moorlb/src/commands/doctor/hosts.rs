@@ -6,8 +6,8 @@ use moorlb_api::host::HostReport;
 use moorlb_api::names::annotation;
 use moorlb_api::report::{self, NodeReportStatus};
 use moorlb_net::Family;
-use moorlb_plan::eligibility::MissingFamily;
 use moorlb_plan::model::Service;
+use moorlb_plan::topology::MissingFamily;
 use moorlb_plan::{Settings, Snapshot};
 
 use super::Finding;

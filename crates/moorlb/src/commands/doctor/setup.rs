@@ -1,6 +1,7 @@
 //! MoorLB's own installation and objects.
 
 use moorlb_api::names::NODES_POOL;
+use moorlb_plan::bgp::Config;
 use moorlb_plan::pools::{CheckedPool, Pools, announces_l2};
 use moorlb_plan::ranges::Range;
 use moorlb_plan::{Settings, Snapshot, text};
@@ -36,7 +37,7 @@ pub(super) fn examine(snapshot: &Snapshot, settings: &Settings, controller_runs:
         findings.extend(invalid.or_else(|| off_link(pool, snapshot)));
     }
     for peer in snapshot.peers.values() {
-        let Err(why) = peer.config() else { continue };
+        let Err(why) = Config::of(peer) else { continue };
         findings.push(Error.finding("InvalidPeer", format!("BGPPeer {} is invalid.", peer.name), format!("{why}.")));
     }
     findings.extend(unready_services(snapshot));

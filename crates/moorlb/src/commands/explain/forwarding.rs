@@ -1,10 +1,9 @@
 //! The mode that a Service is forwarded in, and how much traffic it has had.
 
 use moorlb_net::Family;
-use moorlb_plan::endpoints::Endpoints;
-use moorlb_plan::l2::Lan;
-use moorlb_plan::pools::Pools;
-use moorlb_plan::steer::{Fabric, Mode};
+use moorlb_plan::entry::Entries;
+use moorlb_plan::mode::{Detour, Mode, Summary};
+use moorlb_plan::model::Service;
 use moorlb_plan::text;
 use serde::Serialize;
 
@@ -35,19 +34,16 @@ pub(super) struct Traffic {
     bytes: u64,
 }
 
-pub(super) fn find(facts: &Facts, only: Option<&str>) -> Option<Forwarding> {
-    let (snapshot, service) = (&facts.snapshot, &facts.service);
-    let cluster = (snapshot, &Pools::check(snapshot), &Lan::of(snapshot), &Endpoints::of(snapshot));
-    let verdict = Fabric::of(snapshot).verdict(cluster, service, service.assignment()?)?;
-    let obstacles = verdict.hops.iter().filter(|hop| only.is_none_or(|node| node == hop.entry)).filter_map(|hop| {
-        Some(Obstacle {
-            entry_node: hop.entry.to_owned(),
-            node: Some(hop.target.to_owned()).filter(|node| !node.is_empty()),
-            family: hop.family,
-            cause: hop.obstacle?.to_string(),
-        })
-    });
-    Some(Forwarding { mode: verdict.mode, obstacles: obstacles.collect() })
+pub(super) fn find<'a>(entries: &Entries<'a>, service: &'a Service, only: Option<&str>) -> Option<Forwarding> {
+    let summary = Summary::of(entries, service, service.assignment()?)?;
+    let obstacle = |detour: &Detour<'_>| Obstacle {
+        entry_node: detour.entry.to_owned(),
+        node: detour.target.map(str::to_owned),
+        family: detour.family,
+        cause: detour.obstacle.to_string(),
+    };
+    let shown = summary.detours.iter().filter(|detour| only.is_none_or(|node| node == detour.entry));
+    Some(Forwarding { mode: summary.mode, obstacles: shown.map(obstacle).collect() })
 }
 
 /// `None` if no node reports any.

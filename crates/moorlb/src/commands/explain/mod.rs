@@ -14,15 +14,18 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use moorlb_cluster::Cluster;
 use moorlb_net::Port;
 use moorlb_plan::assign::NodeVerdict;
+use moorlb_plan::bgp::Routing;
+use moorlb_plan::entry::Entries;
 use moorlb_plan::l2::Lan;
 use moorlb_plan::text;
+use moorlb_plan::view::Derived;
 use serde::Serialize;
 
 use super::holders::{self, Barred, Holder};
 use super::output::Output;
-use crate::cluster::Cluster;
 use facts::Facts;
 
 #[derive(Args)]
@@ -80,7 +83,11 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         bail!("the cluster has no Node named {node:?}: give --node one of {}", text::some(facts.snapshot.nodes.keys()));
     }
     let (ready, reason, message) = summary::state(&facts);
-    let lan = Lan::of(&facts.snapshot);
+    let probe = if options.probe { Some(probe::run(&facts).await) } else { None };
+    let derived = Derived::of(&facts.snapshot);
+    let view = derived.view(&facts.snapshot);
+    let (lan, routing) = (Lan::of(&facts.snapshot), Routing::of(&view));
+    let entries = Entries { view: &view, lan: &lan, routing: &routing };
     let explanation = Explanation {
         namespace: namespace.to_owned(),
         name: name.to_owned(),
@@ -92,15 +99,15 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<ExitCode
         ports: facts.service.ports.iter().map(|port| port.port).collect(),
         why_these_addresses: summary::why_these_addresses(&facts),
         nodes: facts.decision.as_ref().map(|decision| decision.nodes.clone()).unwrap_or_default(),
-        bgp: routes::find(&facts, options.node.as_deref()),
+        bgp: routes::find(&entries, &facts.service, options.node.as_deref()),
         holders: holders::of(&lan, &facts.service),
-        cannot_hold: holders::barred(&facts.snapshot, &lan, &facts.service),
-        paths: paths::find(&facts, options.node.as_deref()),
-        forwarding: forwarding::find(&facts, options.node.as_deref()),
+        cannot_hold: holders::barred(&view, &facts.service),
+        paths: paths::find(&entries, &facts.service, options.node.as_deref()),
+        forwarding: forwarding::find(&entries, &facts.service, options.node.as_deref()),
         traffic: forwarding::traffic(&facts),
         node_ports: summary::node_ports(&facts.service),
         problems: problems::find(&facts, options.client),
-        probe: if options.probe { Some(probe::run(&facts).await) } else { None },
+        probe,
     };
     options.output.show(&explanation, render::as_text)?;
     let works = explanation.ready && explanation.probe.is_none_or(|probe| probe.passed);

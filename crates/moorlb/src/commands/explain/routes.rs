@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use moorlb_plan::bgp::{Routing, Silence};
-use moorlb_plan::endpoints::Endpoints;
-use moorlb_plan::pools::Pools;
+use moorlb_plan::bgp::{Announced, Withheld};
+use moorlb_plan::entry::Entries;
+use moorlb_plan::model::Service;
 use moorlb_plan::text;
 use serde::Serialize;
 
-use super::facts::Facts;
 use crate::commands::output::paragraph;
 
 #[derive(Serialize)]
@@ -29,24 +28,21 @@ struct Route {
     prefix: IpNet,
 }
 
-pub(super) fn find(facts: &Facts, only: Option<&str>) -> Vec<Announcement> {
-    let Facts { snapshot, service, .. } = facts;
+pub(super) fn find<'a>(entries: &Entries<'a>, service: &'a Service, only: Option<&str>) -> Vec<Announcement> {
     let Some(assignment) = service.assignment().filter(|assignment| assignment.bgp) else { return Vec::new() };
-    let (pools, endpoints) = (Pools::check(snapshot), Endpoints::of(snapshot));
-    let routing = Routing::of(snapshot, &pools, &endpoints);
     let mut found = Vec::new();
-    for node in snapshot.nodes.values().filter(|node| only.is_none_or(|name| name == node.name)) {
+    for host in entries.view.topology.hosts().filter(|host| only.is_none_or(|name| name == host.name())) {
         for address in assignment.confirmed() {
-            let standing = routing.standing(service, assignment, address, node);
-            let routes = standing.routes.into_iter().map(|(peer, prefix)| Route { peer: peer.to_owned(), prefix });
-            let why_not = standing.silence.map(|silence| match silence {
+            let status = Announced::new(entries.routing, service, assignment, address).status(host);
+            let routes = status.routes.into_iter().map(|(peer, prefix)| Route { peer, prefix });
+            let why_not = status.withheld.map(|cause| match cause {
                 // A Service's condition names only the first few.
-                Silence::Down(causes) => {
+                Withheld::Down(causes) => {
                     text::join(causes.iter().map(|(peer, cause)| format!("BGPPeer {peer}: {cause}")))
                 }
                 other => other.to_string(),
             });
-            found.push(Announcement { node: node.name.clone(), address, routes: routes.collect(), why_not });
+            found.push(Announcement { node: host.name().to_owned(), address, routes: routes.collect(), why_not });
         }
     }
     found

@@ -2,7 +2,7 @@
 
 use moorlb_api::bgp::NodePeering;
 use moorlb_plan::Snapshot;
-use moorlb_plan::bgp::Peer;
+use moorlb_plan::model::Peer;
 use serde::Serialize;
 
 use crate::commands::output::{paragraph, table, verdict};

@@ -10,11 +10,10 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Resource, ResourceExt};
 use moorlb_api::NodeReport;
 use moorlb_api::names::{AGENT_LEASE_PREFIX, KEY_SECRET, LEADER_LEASE};
+use moorlb_cluster::{ApiError, Cluster, read, unless_absent, write};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-use crate::cluster::{ApiError, Cluster, read, write};
 
 /// Only the metadata, so that an object that this version cannot read is no obstacle.
 pub(super) async fn list<K>(api: &Api<K>) -> Result<Vec<PartialObjectMeta<K>>, ApiError>
@@ -47,7 +46,8 @@ pub(super) async fn delete(cluster: &Cluster, manifests: &[Value]) -> Result<()>
 
 /// Deletes what the controller and the agents created as they ran.
 pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
-    let (reports, leases) = (cluster.all::<NodeReport>(), cluster.own::<Lease>());
+    let reports = cluster.all::<NodeReport>();
+    let leases = cluster.own::<Lease>();
     // A report without its Lease would hold up the next run, so the reports go first.
     for report in list(&reports).await? {
         delete_one(&reports, &report.name_any()).await?;
@@ -58,8 +58,4 @@ pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
         }
     }
     delete_one(&cluster.own::<Secret>(), KEY_SECRET).await
-}
-
-pub(super) fn unless_absent<T: Default>(answer: Result<T, ApiError>) -> Result<T, ApiError> {
-    answer.or_else(|error| if error.is(404) { Ok(T::default()) } else { Err(error) })
 }

@@ -27,7 +27,7 @@ pub(super) fn source_ranges_admit_only_those_listed(lab: &Lab) {
         if admitted.contains(&false) {
             let first = ranges[0].as_str().and_then(|range| range.split('/').next()).unwrap();
             for node in lab.nodes() {
-                eventually("the node has the ranges", || node.nft("list set ip moorlb allowed_tcp").contains(first));
+                eventually("the node has the ranges", || node.nft("list map ip moorlb ranges").contains(first));
             }
         }
         // Side by side, since each barred client costs a timeout.

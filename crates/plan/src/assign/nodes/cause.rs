@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use moorlb_api::compat::servicelb;
+use moorlb_compat::servicelb;
 use moorlb_net::Port;
 
 use crate::assign::claims::Claim;
-use crate::eligibility::{Ineligible, MissingFamily, NotServing};
+use crate::budget::MOST_FRONTENDS;
+use crate::eligibility::{Ineligible, NotServing};
 use crate::model::Key;
+use crate::topology::MissingFamily;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Cause<'a> {
@@ -24,6 +26,7 @@ pub(super) enum Cause<'a> {
     NoLocalEndpoint,
     Frozen,
     OverLimit(u16),
+    OverBudget,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +79,9 @@ impl fmt::Display for Cause<'_> {
                 f.write_str("runs no ready pod of the Service, whose externalTrafficPolicy is Local")
             }
             Self::Frozen => f.write_str("the Service gets no new node until its request can be met"),
+            Self::OverBudget => {
+                write!(f, "a Service gets at most {MOST_FRONTENDS} ports on node addresses, counted over all its nodes")
+            }
             Self::OverLimit(most) => write!(f, "a Service gets at most {most} nodes (the controller's --max-nodes)"),
         }
     }

@@ -1,17 +1,17 @@
 //! The nodes, and the ports on them that are not a Service's to take.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 
-use moorlb_api::compat::{self, servicelb};
+use moorlb_compat::{self as compat, servicelb};
 use moorlb_net::{Listener, Port, stable_hash};
 
 use crate::eligibility::{NotServing, not_serving};
 use crate::model::{Key, Node, Snapshot};
+use crate::topology::{Host, Topology};
 
 pub(in crate::assign) struct Hosts<'a> {
     /// Sorted by name.
-    pub(super) all: Vec<Host<'a>>,
+    pub(super) all: Vec<Candidate<'a>>,
     /// ServiceLB's allow-list mode.
     pub(super) allow_list: bool,
     pub(in crate::assign) bypassing_cni: Option<&'a str>,
@@ -19,44 +19,35 @@ pub(in crate::assign) struct Hosts<'a> {
     pub(in crate::assign) cannot_masquerade: Option<&'a str>,
     /// A node whose kube-proxy is in IPVS mode.
     pub(in crate::assign) ipvs: Option<&'a str>,
-    owners: HashMap<IpAddr, &'a str>,
 }
 
-pub(super) struct Host<'a> {
-    pub(super) node: &'a Node,
+/// A node, with what only the controller knows of it.
+pub(super) struct Candidate<'a> {
+    pub(super) host: &'a Host,
     pub(super) hash: u64,
     pub(super) not_serving: Option<NotServing<'a>>,
     /// The port of its agent's metrics.
     pub(super) agent_port: Option<u16>,
-    listeners: Vec<Listener>,
     pods: Vec<(Listener, &'a Key)>,
 }
 
 impl<'a> Hosts<'a> {
-    pub(in crate::assign) fn of(snapshot: &'a Snapshot) -> Self {
+    pub(in crate::assign) fn of(snapshot: &'a Snapshot, topology: &'a Topology) -> Self {
         let mut pods: HashMap<&str, Vec<_>> = HashMap::new();
         for (key, pod) in &snapshot.host_port_pods {
             pods.entry(&pod.node).or_default().extend(pod.ports.iter().map(|port| (*port, key)));
         }
         let nodes = || snapshot.nodes.values();
         let facts = |node: &Node| snapshot.reports.get(&node.name)?.host.as_ref();
-        let host = |node: &'a Node| {
-            let reported = snapshot.reports.get(&node.name).into_iter().flat_map(|report| &report.listeners);
-            let listeners = reported.filter_map(|listener| {
-                let port = Port { protocol: listener.protocol.parse().ok()?, number: listener.port };
-                Some(Listener { port, address: listener.address })
-            });
-            Host {
-                node,
-                hash: stable_hash(&[node.name.as_bytes()]),
-                not_serving: not_serving(node, snapshot),
-                agent_port: facts(node).and_then(|facts| facts.metrics_port),
-                listeners: listeners.collect(),
-                pods: pods.remove(node.name.as_str()).unwrap_or_default(),
-            }
+        let candidate = |host: &'a Host| Candidate {
+            host,
+            hash: stable_hash(&[host.name().as_bytes()]),
+            not_serving: not_serving(&host.node, snapshot),
+            agent_port: facts(&host.node).and_then(|facts| facts.metrics_port),
+            pods: pods.remove(host.name()).unwrap_or_default(),
         };
         Self {
-            all: nodes().map(host).collect(),
+            all: topology.hosts().map(candidate).collect(),
             allow_list: nodes().any(|node| compat::first(&node.labels, servicelb::ENABLE).is_some()),
             bypassing_cni: nodes().find_map(|node| snapshot.reports.get(&node.name)?.bypassing_cni.as_deref()),
             cannot_masquerade: snapshot.agents.keys().map(String::as_str).find(|node| {
@@ -66,29 +57,15 @@ impl<'a> Hosts<'a> {
                     .is_some_and(|report| report.bypassing_cni.is_some() && !report.can_masquerade)
             }),
             ipvs: nodes().find(|node| facts(node).is_some_and(|facts| facts.ipvs)).map(|node| node.name.as_str()),
-            owners: nodes().flat_map(|node| node.addresses().map(|address| (address, node.name.as_str()))).collect(),
         }
     }
 
-    pub(super) fn named(&self, name: &str) -> Option<&Host<'a>> {
-        self.all.get(self.all.binary_search_by_key(&name, |host| &host.node.name).ok()?)
-    }
-
-    /// The node whose own address this is.
-    pub(in crate::assign) fn owner(&self, address: IpAddr) -> Option<&'a str> {
-        self.owners.get(&address).copied()
-    }
-
-    pub(in crate::assign) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.owners.keys().copied()
+    pub(super) fn named(&self, name: &str) -> Option<&Candidate<'a>> {
+        self.all.get(self.all.binary_search_by_key(&name, |candidate| candidate.host.name()).ok()?)
     }
 }
 
-impl<'a> Host<'a> {
-    pub(super) fn has_listener(&self, port: Port, captured: impl Fn(&Listener) -> bool) -> bool {
-        self.listeners.iter().any(|listener| listener.port == port && captured(listener))
-    }
-
+impl<'a> Candidate<'a> {
     pub(super) fn pod_with(&self, port: Port, captured: impl Fn(&Listener) -> bool) -> Option<&'a Key> {
         self.pods.iter().find(|(listener, _)| listener.port == port && captured(listener)).map(|(_, pod)| *pod)
     }

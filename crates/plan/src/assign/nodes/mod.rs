@@ -10,21 +10,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use moorlb_api::Reason;
-use moorlb_api::compat::{self, servicelb};
 use moorlb_api::names::{NODES_POOL, annotation};
 use moorlb_api::pool::AddressPoolSpec;
+use moorlb_compat::{self as compat, servicelb};
 use moorlb_net::{Family, Listener, Port, Protocol, mix, stable_hash};
 use serde::Serialize;
 
 use super::delegation::{self, Forwarder};
 use super::ledger::Ledger;
 use super::{Context, Decision, PROVISIONAL_SECONDS, Refusal};
-use crate::eligibility::{MissingFamily, ineligible, missing_family, published};
+use crate::budget::MOST_FRONTENDS;
+use crate::eligibility::ineligible;
 use crate::endpoints::HostBackends;
-use crate::model::{Assignment, Ingress, Node, NodeShare, Service};
+use crate::model::{Assignment, Ingress, NodeShare, Service};
 use crate::text;
+use crate::topology::{Host, MissingFamily};
 use cause::{Cause, Holder};
-use hosts::Host;
+use hosts::Candidate;
 
 const CONFLICT_REMEDY: &str = "Use another port, free this one, or give the Service an address from an AddressPool.";
 
@@ -85,14 +87,14 @@ struct Applicant<'a, 'b> {
     held: BTreeMap<&'b str, &'b BTreeSet<Port>>,
     /// Under policy Local, the nodes with endpoints. Empty means that any node will do.
     attracting: BTreeSet<&'a str>,
-    host_backends: HostBackends,
+    host_backends: HostBackends<'a>,
     forwarder: Forwarder,
     frozen: bool,
 }
 
 /// What one node can do for the Service.
 struct Offer<'a, 'b> {
-    host: &'b Host<'a>,
+    candidate: &'b Candidate<'a>,
     /// Empty if the Service does not get the node.
     ports: BTreeSet<Port>,
     /// Why status does not list the node.
@@ -115,7 +117,9 @@ impl<'a, 'b> Applicant<'a, 'b> {
             wanted: service.wanted_ports(),
             held: held.nodes().collect(),
             attracting: if service.local_policy { context.endpoints.nodes(service) } else { BTreeSet::new() },
-            host_backends: context.endpoints.on_hosts(service),
+            host_backends: HostBackends::of(&context.endpoints.groups(service), |address| {
+                context.topology.owner(address).is_some()
+            }),
             forwarder: delegation::on_nodes(context, service, held),
             frozen,
         }
@@ -131,12 +135,14 @@ impl<'a, 'b> Applicant<'a, 'b> {
         let (reason, message) = self.account(&offers, listed.len(), working);
         let mut decision = Decision::new(assignment, ingress, reason, message);
         decision.note(&self.shadowed_pods(&offers));
+        let left_out = offers.iter().filter(|offer| offer.cause == Some(Cause::OverBudget));
+        decision.note(&text::by_cause(left_out.map(|offer| (offer.candidate.host.name(), Cause::OverBudget))));
         decision.note(&text::by_cause(
-            listed.iter().filter_map(|node| Some((node.name.as_str(), self.missing_families(node).next()?))),
+            listed.iter().filter_map(|host| Some((host.name(), self.missing_families(host).next()?))),
         ));
         if traced {
             let verdict = |offer: &Offer<'_, '_>| NodeVerdict {
-                node: offer.host.node.name.clone(),
+                node: offer.candidate.host.node.name.clone(),
                 why_not: offer.cause.as_ref().map(ToString::to_string),
             };
             decision.nodes = offers.iter().map(verdict).collect();
@@ -149,26 +155,26 @@ impl<'a, 'b> Applicant<'a, 'b> {
         let hosts = &self.context.hosts;
         if !all && self.is_full(self.held.len()) {
             let own: Vec<_> =
-                self.held.keys().filter_map(|name| hosts.named(name)).map(|host| self.offer(host)).collect();
+                self.held.keys().filter_map(|name| hosts.named(name)).map(|candidate| self.offer(candidate)).collect();
             if self.is_full(own.iter().filter(|offer| offer.cause.is_none()).count()) {
                 return own;
             }
         }
-        hosts.all.iter().map(|host| self.offer(host)).collect()
+        hosts.all.iter().map(|candidate| self.offer(candidate)).collect()
     }
 
     fn is_full(&self, nodes: usize) -> bool {
         nodes >= self.context.inputs.settings.max_nodes.into()
     }
 
-    fn offer(&self, host: &'b Host<'a>) -> Offer<'a, 'b> {
-        let refuse = |cause| Offer { host, ports: BTreeSet::new(), cause: Some(cause) };
-        if let Some(cause) = self.unsuitable(host.node) {
+    fn offer(&self, candidate: &'b Candidate<'a>) -> Offer<'a, 'b> {
+        let refuse = |cause| Offer { candidate, ports: BTreeSet::new(), cause: Some(cause) };
+        if let Some(cause) = self.unsuitable(candidate.host) {
             return refuse(cause);
         }
-        let held = self.held.get(host.node.name.as_str());
-        let conflict = || self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(host, *port)?)));
-        let obstacle = host.not_serving.clone().map(Cause::NotServing).or_else(conflict);
+        let held = self.held.get(candidate.host.name());
+        let conflict = || self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(candidate, *port)?)));
+        let obstacle = candidate.not_serving.clone().map(Cause::NotServing).or_else(conflict);
         let ports = match (held, &obstacle) {
             (None, Some(cause)) => return refuse(cause.clone()),
             (None, None) if self.frozen => return refuse(Cause::Frozen),
@@ -176,17 +182,18 @@ impl<'a, 'b> Applicant<'a, 'b> {
             // An incumbent keeps the ports that it can, and keeps them while the agent is away.
             (Some(held), _) => {
                 let wanted = self.wanted.iter().copied().filter(|port| !self.frozen || held.contains(port));
-                wanted.filter(|port| self.holder(host, *port).is_none()).collect()
+                wanted.filter(|port| self.holder(candidate, *port).is_none()).collect()
             }
         };
-        let attracts = self.attracting.is_empty() || self.attracting.contains(host.node.name.as_str());
+        let attracts = self.attracting.is_empty() || self.attracting.contains(candidate.host.name());
         let cause = obstacle
             .or((ports != self.wanted).then_some(Cause::Frozen))
             .or((!attracts).then_some(Cause::NoLocalEndpoint));
-        Offer { host, ports, cause }
+        Offer { candidate, ports, cause }
     }
 
-    fn unsuitable(&self, node: &Node) -> Option<Cause<'a>> {
+    fn unsuitable(&self, host: &'a Host) -> Option<Cause<'a>> {
+        let node = &host.node;
         let label = |names| compat::first(&node.labels, names).map(|(_, value)| value);
         let lb_pool = compat::first(&self.service.labels, servicelb::POOL).filter(|(_, pool)| !pool.is_empty());
         let allow_list = self.context.hosts.allow_list;
@@ -199,10 +206,10 @@ impl<'a, 'b> Applicant<'a, 'b> {
         } else if let Some((_, wanted)) = lb_pool.filter(|(_, pool)| allow_list && label(servicelb::POOL) != Some(pool))
         {
             Some(Cause::OtherLbPool(wanted))
-        } else if self.captured(node).next().is_none() {
+        } else if host.addresses_for(self.service).next().is_none() {
             Some(Cause::NoAddress)
-        } else if published(node, self.service, self.context.inputs.snapshot).next().is_none() {
-            self.missing_families(node).next().map(Cause::MissingFamily)
+        } else if host.published(self.service).next().is_none() {
+            self.missing_families(host).next().map(Cause::MissingFamily)
         } else if self.forwarder == Forwarder::ServiceProxy && self.context.hosts.ipvs.is_some() {
             Some(Cause::IpvsWithoutIpMode)
         } else if pool.is_some_and(|pool| !node.addresses().any(|address| pool.contains(address))) {
@@ -215,68 +222,75 @@ impl<'a, 'b> Applicant<'a, 'b> {
         }
     }
 
-    fn captured(&self, node: &Node) -> impl Iterator<Item = IpAddr> {
-        node.addresses().filter(|address| self.service.families.contains(&Family::of(*address)))
+    fn missing_families(&self, host: &'a Host) -> impl Iterator<Item = MissingFamily<'a>> {
+        let families = self.service.families.iter().filter(|family| host.node.published(**family).is_some());
+        families.filter_map(|family| host.missing_family(*family))
     }
 
-    fn missing_families(&self, node: &Node) -> impl Iterator<Item = MissingFamily<'a>> {
-        let families = self.service.families.iter().filter(|family| node.published(**family).is_some());
-        families.filter_map(|family| missing_family(node, *family, self.context.inputs.snapshot))
-    }
-
-    fn captures(&self, node: &Node, listener: &Listener) -> bool {
-        self.captured(node).any(|address| listener.covers(address))
+    fn captures(&self, host: &Host, listener: &Listener) -> bool {
+        host.addresses_for(self.service).any(|address| listener.covers(address))
     }
 
     /// Who keeps the Service from this port on this node.
-    fn holder(&self, host: &Host<'a>, port: Port) -> Option<Holder<'a>> {
-        let captured = |listener: &Listener| self.captures(host.node, listener);
+    fn holder(&self, candidate: &Candidate<'a>, port: Port) -> Option<Holder<'a>> {
+        let captured = |listener: &Listener| self.captures(candidate.host, listener);
         // The listener is the Service's own pod. Source ranges could not be enforced in front of it.
-        let own_pod = self.service.request.allowed.is_none() && self.host_backends.answer(host.node, port);
+        let own_pod =
+            self.service.request.allowed.is_none() && self.host_backends.on(&candidate.host.node, port).is_some();
         if self.context.inputs.settings.reserved_ports.iter().any(|range| range.contains(port)) {
             return Some(Holder::Reserved);
         }
-        if !own_pod && host.has_listener(port, captured) {
-            return self.own_process(host, port).or(Some(Holder::Process));
+        let mut addresses = candidate.host.addresses_for(self.service);
+        if !own_pod && addresses.any(|address| candidate.host.listens(address, port)) {
+            return self.own_process(candidate, port).or(Some(Holder::Process));
         }
-        match self.ledger.node_port(&host.node.name, port) {
+        match self.ledger.node_port(&candidate.host.node.name, port) {
             Some(holder) if holder.key == self.service.key => None,
             Some(holder) => Some(Holder::Service(&holder.key)),
             None => {
-                let pod = host.pod_with(port, captured).filter(|_| !own_pod).map(Holder::Pod);
-                pod.or_else(|| self.context.claims.on_node(self.service, host.node, port).map(Holder::Claim))
+                let pod = candidate.pod_with(port, captured).filter(|_| !own_pod).map(Holder::Pod);
+                pod.or_else(|| self.context.claims.on_node(self.service, &candidate.host.node, port).map(Holder::Claim))
             }
         }
     }
 
-    fn own_process(&self, host: &Host<'a>, port: Port) -> Option<Holder<'a>> {
-        let parts = [("agent", host.agent_port), ("controller", self.context.inputs.settings.metrics_port)];
+    fn own_process(&self, candidate: &Candidate<'a>, port: Port) -> Option<Holder<'a>> {
+        let parts = [("agent", candidate.agent_port), ("controller", self.context.inputs.settings.metrics_port)];
         let (part, _) =
             parts.into_iter().find(|(_, own)| port.protocol == Protocol::Tcp && *own == Some(port.number))?;
         Some(Holder::MoorLb(part))
     }
 
-    /// Beyond the limit, nodes that answer come first, then incumbents; a hash spreads Services over the rest.
+    /// Beyond the limits, nodes that answer come first, then incumbents; a hash spreads Services over the rest.
     fn limit(&self, offers: &mut [Offer<'a, 'b>]) {
         let most = self.context.inputs.settings.max_nodes;
         let seed = stable_hash(&[self.service.key.as_str().as_bytes()]);
         let mut taken: Vec<_> = offers.iter_mut().filter(|offer| !offer.ports.is_empty()).collect();
-        if taken.len() <= most.into() {
+        let frontends =
+            |offer: &Offer<'_, '_>| offer.ports.len() * offer.candidate.host.addresses_for(self.service).count();
+        if taken.len() <= most.into() && taken.iter().map(|offer| frontends(offer)).sum::<usize>() <= MOST_FRONTENDS {
             return;
         }
-        taken.sort_by_cached_key(|Offer { host, cause, .. }| {
-            (cause.is_some(), !self.held.contains_key(host.node.name.as_str()), mix(seed ^ host.hash))
+        taken.sort_by_cached_key(|Offer { candidate, cause, .. }| {
+            (cause.is_some(), !self.held.contains_key(candidate.host.name()), mix(seed ^ candidate.hash))
         });
-        for offer in taken.into_iter().skip(most.into()) {
+        let mut total = 0;
+        for (position, offer) in taken.into_iter().enumerate() {
+            total += frontends(offer);
+            let cause = match position < most.into() {
+                false => Cause::OverLimit(most),
+                true if total > MOST_FRONTENDS && position > 0 => Cause::OverBudget,
+                true => continue,
+            };
             offer.ports.clear();
-            offer.cause.get_or_insert(Cause::OverLimit(most));
+            offer.cause.get_or_insert(cause);
         }
     }
 
     fn assignment(&self, offers: &[Offer<'a, 'b>]) -> Assignment {
         let mut by_ports: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for offer in offers.iter().filter(|offer| !offer.ports.is_empty()) {
-            by_ports.entry(&offer.ports).or_default().push(offer.host.node.name.clone());
+            by_ports.entry(&offer.ports).or_default().push(offer.candidate.host.node.name.clone());
         }
         let shares = by_ports.into_iter().map(|(ports, nodes)| NodeShare { nodes, ports: ports.clone() }).collect();
         Assignment {
@@ -289,28 +303,27 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     /// The nodes for status and the ports that work on all of them. If no node has every port, those with the most do.
-    fn listed<'o>(&'o self, offers: &'o [Offer<'a, 'b>]) -> (Vec<&'a Node>, &'o BTreeSet<Port>) {
+    fn listed<'o>(&'o self, offers: &'o [Offer<'a, 'b>]) -> (Vec<&'a Host>, &'o BTreeSet<Port>) {
         let answering = offers.iter().filter(|offer| {
-            let name = offer.host.node.name.as_str();
+            let name = offer.candidate.host.name();
             !offer.ports.is_empty()
                 // kube-proxy does not read a port's error in status, and would forward it too.
                 && (self.forwarder != Forwarder::ServiceProxy || offer.ports == self.wanted)
-                && offer.host.not_serving.is_none()
+                && offer.candidate.not_serving.is_none()
                 && (self.attracting.is_empty() || self.attracting.contains(name))
         });
         let best = answering.clone().map(|offer| &offer.ports).max_by_key(|ports| ports.len()).unwrap_or(&self.wanted);
-        (answering.filter(|offer| offer.ports == *best).map(|offer| offer.host.node).collect(), best)
+        (answering.filter(|offer| offer.ports == *best).map(|offer| offer.candidate.host).collect(), best)
     }
 
-    fn addresses(&self, nodes: &[&Node]) -> Vec<IpAddr> {
-        let snapshot = self.context.inputs.snapshot;
-        let all: BTreeSet<_> = nodes.iter().flat_map(|node| published(node, self.service, snapshot)).collect();
+    fn addresses(&self, hosts: &[&Host]) -> Vec<IpAddr> {
+        let all: BTreeSet<_> = hosts.iter().flat_map(|host| host.published(self.service)).collect();
         let of_family = |family| all.iter().copied().filter(move |address| Family::of(*address) == family);
         self.service.families.iter().copied().flat_map(of_family).collect()
     }
 
     fn account(&self, offers: &[Offer<'a, 'b>], listed: usize, working: &BTreeSet<Port>) -> (Reason, String) {
-        let causes = || offers.iter().filter_map(|offer| Some((offer.host.node.name.as_str(), offer.cause.as_ref()?)));
+        let causes = || offers.iter().filter_map(|offer| Some((offer.candidate.host.name(), offer.cause.as_ref()?)));
         let conflicts = text::by_cause(causes().filter(|(_, cause)| cause.is_conflict()));
         if listed > 0 && *working == self.wanted {
             let conflicts = if self.is_full(listed) { "" } else { &conflicts };
@@ -330,9 +343,9 @@ impl<'a, 'b> Applicant<'a, 'b> {
 
     /// A hostPort pod that came later gets no traffic, and nothing else would tell its owner.
     fn shadowed_pods(&self, offers: &[Offer<'a, 'b>]) -> String {
-        let pods = offers.iter().flat_map(|Offer { host, ports, .. }| {
-            let forwarded = ports.iter().filter(|port| !self.host_backends.answer(host.node, **port));
-            forwarded.filter_map(|port| host.pod_with(*port, |listener| self.captures(host.node, listener)))
+        let pods = offers.iter().flat_map(|Offer { candidate, ports, .. }| {
+            let forwarded = ports.iter().filter(|port| self.host_backends.on(&candidate.host.node, **port).is_none());
+            forwarded.filter_map(|port| candidate.pod_with(*port, |listener| self.captures(candidate.host, listener)))
         });
         match pods.collect::<BTreeSet<_>>() {
             pods if pods.is_empty() => String::new(),

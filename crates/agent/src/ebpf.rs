@@ -1,0 +1,242 @@
+//! The eBPF program's life: loading it, probing with it, and doing without it.
+//!
+//! Whatever goes wrong here costs only the direct path. The program is taken off, and nftables forwards alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorlb_announce::Time;
+use moorlb_announce::health::PathProber;
+use moorlb_api::steer::ServiceTraffic;
+use moorlb_net::Throttle;
+use moorlb_net::health::{ProbeTargets, Verdicts};
+use moorlb_net::rules::{Neighbors, Outcome, RuleChanges, ServiceId, Services, Traffic};
+use moorlb_plan::Snapshot;
+use moorlb_plan::model::Service;
+use moorlb_plan::node::{NodePlan, Observations};
+use moorlb_plan::service::id_of;
+
+use crate::message::{Command, Counters, EbpfError, EbpfJob, EbpfReply};
+use crate::timer::Timer;
+
+/// The verifier takes a fraction of this, and with it no early connection goes unsteered. A slower one is not awaited.
+const VERIFIER_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(30);
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+/// How soon the Services that found the maps full try again.
+const RETRY_UNSTEERED: Duration = Duration::from_secs(60);
+/// Reading the counters takes a system call for each Service, so thousands are read less often.
+const COUNTING: Throttle = Throttle { factor: 300, longest: Duration::from_secs(15) };
+const COST_OF_A_COUNTER: Duration = Duration::from_micros(10);
+const SHORTEST_COUNTING_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Program {
+    /// Not accepted yet, or taken off after a failure.
+    Absent,
+    /// The maps are an earlier agent's. They may be newer than the cache, so they stay for as long as the plan does.
+    Adopted,
+    /// The maps must be filled.
+    Unknown,
+    Loaded,
+}
+
+pub(crate) struct Ebpf {
+    program: Program,
+    may_adopt: bool,
+    is_busy: bool,
+    /// Those that the maps were last given.
+    neighbors: Arc<Neighbors>,
+    prober: PathProber,
+    pub(crate) counters: Arc<Counters>,
+    opening: Timer,
+    verifier_timeout: Timer,
+    renewal: Timer,
+    counting: Timer,
+    unsteered_retry: Timer,
+}
+
+impl Ebpf {
+    pub(crate) fn new(may_adopt: bool, now: Time) -> Self {
+        Self {
+            program: Program::Absent,
+            may_adopt,
+            is_busy: false,
+            neighbors: Arc::default(),
+            prober: PathProber::default(),
+            counters: Arc::default(),
+            opening: Timer::default(),
+            verifier_timeout: Timer::at(now + VERIFIER_TIMEOUT),
+            renewal: Timer::default(),
+            counting: Timer::default(),
+            unsteered_retry: Timer::NEVER,
+        }
+    }
+
+    pub(crate) fn end_adoption(&mut self) {
+        self.may_adopt = false;
+        if self.program == Program::Adopted {
+            self.program = Program::Unknown;
+        }
+    }
+
+    /// Whether the first rules should still wait for the verifier.
+    pub(crate) fn is_awaited(&self, now: Time) -> bool {
+        !self.verifier_timeout.is_due(now)
+    }
+
+    pub(crate) fn needs_load(&self) -> bool {
+        self.program == Program::Unknown
+    }
+
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.program == Program::Loaded
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.is_busy
+    }
+
+    /// Whether some path has no verdict yet, though it will.
+    pub(crate) fn is_probing(&self, observations: &Observations) -> bool {
+        observations.steering_problem.is_none() && (self.program == Program::Absent || self.prober.lacks_a_verdict())
+    }
+
+    /// Starts from an earlier agent's verdicts, so that a restart changes no path.
+    pub(crate) fn resume(&mut self, verdicts: Verdicts, observations: &mut Observations) {
+        self.prober = PathProber::resume(verdicts);
+        self.share_verdicts(observations);
+    }
+
+    pub(crate) fn probe(&mut self, targets: &ProbeTargets, observations: &mut Observations) {
+        self.prober.follow(targets);
+        self.share_verdicts(observations);
+    }
+
+    fn share_verdicts(&self, observations: &mut Observations) {
+        if observations.verdicts != *self.prober.verdicts() {
+            observations.verdicts.clone_from(self.prober.verdicts());
+        }
+    }
+
+    pub(crate) fn open_if_due(&mut self, now: Time, commands: &mut Vec<Command>) {
+        if self.is_idle() && self.opening.is_due(now) {
+            self.opening = Timer::NEVER;
+            self.run(EbpfJob::Open, commands);
+        }
+    }
+
+    pub(crate) fn load(&mut self, plan: &NodePlan, services: Services, commands: &mut Vec<Command>) {
+        self.program = Program::Loaded;
+        self.neighbors = Arc::clone(plan.neighbors());
+        self.run(EbpfJob::Load(Arc::clone(&self.neighbors), services), commands);
+    }
+
+    pub(crate) fn update(&mut self, plan: &NodePlan, changes: RuleChanges, commands: &mut Vec<Command>) {
+        self.neighbors = Arc::clone(plan.neighbors());
+        self.run(EbpfJob::Update(Arc::clone(&self.neighbors), changes), commands);
+    }
+
+    /// Starts the most urgent job that changes no Service. None of them waits for nftables.
+    pub(crate) fn keep_up(&mut self, plan: &NodePlan, now: Time, commands: &mut Vec<Command>) {
+        if self.is_busy || !matches!(self.program, Program::Adopted | Program::Loaded) {
+            return;
+        }
+        if self.is_loaded() && !Arc::ptr_eq(&self.neighbors, plan.neighbors()) {
+            self.update(plan, RuleChanges::new(), commands);
+        } else if self.renewal.fires(now, RENEW_EVERY) {
+            self.run(EbpfJob::Renew { repair: self.is_loaded() }, commands);
+        } else if self.prober.next_deadline().is_some_and(|deadline| deadline <= now) {
+            self.run(EbpfJob::ReadAnswers, commands);
+        } else if self.counting.is_due(now) {
+            let pause = COUNTING.after_items(plan.rules().len(), COST_OF_A_COUNTER);
+            self.counting = Timer::at(now + pause.max(SHORTEST_COUNTING_PAUSE));
+            self.run(EbpfJob::Count, commands);
+        }
+    }
+
+    fn run(&mut self, job: EbpfJob, commands: &mut Vec<Command>) {
+        self.is_busy = true;
+        commands.push(Command::Ebpf(job));
+    }
+
+    /// What the plan must know of the reply goes into the observations.
+    pub(crate) fn finish(
+        &mut self,
+        reply: Result<EbpfReply, EbpfError>,
+        snapshot: &Snapshot,
+        observations: &mut Observations,
+        now: Time,
+        commands: &mut Vec<Command>,
+    ) {
+        self.is_busy = false;
+        self.verifier_timeout = Timer::default();
+        match reply {
+            Ok(EbpfReply::Opened { inherited }) => {
+                self.program = if inherited && self.may_adopt { Program::Adopted } else { Program::Unknown };
+                observations.steering_problem = None;
+            }
+            Ok(EbpfReply::Applied(outcome)) => self.observe(outcome, snapshot, observations, now),
+            Ok(EbpfReply::Renewed) => {}
+            Ok(EbpfReply::Answers(answered)) => {
+                commands.push(Command::SendProbes(self.prober.tick(answered, now)));
+                self.share_verdicts(observations);
+            }
+            Ok(EbpfReply::Counted { traffic, flow_table_fill }) => {
+                let traffic = by_service(&traffic, snapshot);
+                self.counters = Arc::new(Counters { traffic, flow_table_fill: Some(flow_table_fill) });
+            }
+            Err(error) => self.fail(error, observations, now, commands),
+        }
+    }
+
+    fn observe(&mut self, outcome: Outcome, snapshot: &Snapshot, observations: &mut Observations, now: Time) {
+        for (link, error) in
+            outcome.failed_links.iter().filter(|(link, _)| !observations.failed_links.contains_key(link))
+        {
+            tracing::warn!(link, error, "no direct return on one link; trying again");
+        }
+        observations.failed_links = outcome.failed_links;
+        observations.without_egress_hook = outcome.without_egress_hook;
+        if !outcome.full.is_empty() {
+            if observations.unsteered.is_empty() {
+                self.unsteered_retry = Timer::at(now + RETRY_UNSTEERED);
+            }
+            let full = snapshot.services.values().filter(|service| outcome.full.contains(&id_of(service)));
+            observations.unsteered.extend(full.map(|service| service.key.clone()));
+        } else if self.unsteered_retry.is_due(now) {
+            self.unsteered_retry = Timer::NEVER;
+            observations.unsteered = BTreeSet::new();
+        }
+    }
+
+    fn fail(&mut self, error: EbpfError, observations: &mut Observations, now: Time, commands: &mut Vec<Command>) {
+        if observations.steering_problem.as_ref() != Some(&error.cause) {
+            tracing::warn!(error = error.cause, "no direct return on this node; other nodes' pods are reached by nat");
+            // A program that nobody updates would go on steering to pods that have gone.
+            commands.push(Command::RemoveEbpf);
+        }
+        self.program = Program::Absent;
+        self.may_adopt = false;
+        self.counters = Arc::default();
+        self.opening = if error.is_lasting { Timer::NEVER } else { Timer::at(now + RETRY) };
+        observations.steering_problem = Some(error.cause);
+    }
+
+    pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
+        let probing = self.prober.next_deadline().map_or(Timer::NEVER, Timer::at);
+        [self.verifier_timeout, probing].into_iter().filter_map(|timer| timer.upcoming(now)).min()
+    }
+}
+
+fn by_service(totals: &BTreeMap<ServiceId, Traffic>, snapshot: &Snapshot) -> Vec<ServiceTraffic> {
+    if totals.is_empty() {
+        return Vec::new();
+    }
+    let entry = |service: &Service| {
+        let Traffic { packets, bytes, connections } = *totals.get(&id_of(service))?;
+        Some(ServiceTraffic { service: service.key.to_string(), connections, packets, bytes })
+    };
+    snapshot.services.values().filter_map(entry).collect()
+}

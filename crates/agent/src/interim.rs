@@ -1,0 +1,68 @@
+//! The rules that nftables has while eBPF changes from a Service's old rules to its new ones.
+//!
+//! eBPF picks a node or a pod, and nftables must know the pod. So a backend is added before it is chosen, and is no
+//! longer chosen when it is removed. A frontend is the other way round: eBPF must see each connection begin.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use moorlb_net::rules::{Backend, BackendGroup, Route, ServiceRules};
+
+/// `None` if the old rules will do.
+pub(crate) fn between(old: &ServiceRules, new: &Arc<ServiceRules>) -> Option<Arc<ServiceRules>> {
+    let mut interim = ServiceRules { routes: Vec::new(), groups: Vec::new(), ..ServiceRules::clone(new) };
+    let mut positions = BTreeMap::new();
+    let mut gains_a_backend = false;
+    for route in &new.routes {
+        let Some(before) = old.route(&route.frontend) else { continue };
+        // With another target port, the old backends would lead to the wrong place.
+        let old_group = Some(before.group).filter(|_| before.target_port == route.target_port);
+        let group = *positions.entry((old_group, route.group)).or_insert_with(|| {
+            let (none, after) = (BackendGroup::default(), &new.groups[route.group]);
+            let before = old_group.map_or(&none, |position| &old.groups[position]);
+            gains_a_backend |= gains(before, after);
+            interim.groups.push(bridge(before, after, new.affinity.is_some()));
+            interim.groups.len() - 1
+        });
+        interim.routes.push(Route { group, ..*route });
+    }
+    gains_a_backend.then(|| if is_alike(&interim, new) { Arc::clone(new) } else { Arc::new(interim) })
+}
+
+/// The groups may be in another order.
+fn is_alike(interim: &ServiceRules, new: &ServiceRules) -> bool {
+    let pairs: BTreeMap<_, _> =
+        interim.routes.iter().zip(&new.routes).map(|(one, other)| (one.group, other.group)).collect();
+    interim.routes.len() == new.routes.len()
+        && pairs.iter().all(|(one, other)| interim.groups[*one] == new.groups[*other])
+}
+
+fn gains(old: &BackendGroup, new: &BackendGroup) -> bool {
+    let adds = |old: &[Backend], new: &[Backend]| new.iter().any(|backend| old.binary_search(backend).is_err());
+    adds(&old.inside, &new.inside) || adds(&old.outside, &new.outside) || adds(own_pods(old), own_pods(new))
+}
+
+/// What a flow gets that eBPF keeps on this node.
+fn own_pods(group: &BackendGroup) -> &[Backend] {
+    match group.spread.as_ref().is_some_and(|spread| spread.serves) {
+        true if group.local.is_empty() => &group.outside,
+        true => &group.local,
+        false => &[],
+    }
+}
+
+/// eBPF asks for a list, which must not be empty, or under affinity for one very pod.
+fn bridge(old: &BackendGroup, new: &BackendGroup, names_pods: bool) -> BackendGroup {
+    let list =
+        |old: &[Backend], new: &[Backend]| if new.is_empty() || names_pods { union(old, new) } else { new.into() };
+    let outside = list(&old.outside, &new.outside);
+    let own = list(own_pods(old), own_pods(new));
+    BackendGroup { local: if own == outside { Arc::default() } else { own }, outside, ..new.clone() }
+}
+
+fn union(old: &[Backend], new: &[Backend]) -> Arc<[Backend]> {
+    let leaving = old.iter().filter(|backend| new.binary_search(backend).is_err());
+    let mut both: Vec<_> = new.iter().chain(leaving).copied().take(BackendGroup::MAX_BACKENDS).collect();
+    both.sort();
+    both.into()
+}

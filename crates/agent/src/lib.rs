@@ -1,0 +1,21 @@
+//! The agent as a state machine: events and the time go in, commands and a deadline come out.
+//!
+//! Internal to MoorLB: this crate has no stable interface.
+
+mod announcer;
+mod ebpf;
+mod interim;
+mod machine;
+mod message;
+mod nftables;
+mod planning;
+mod reporter;
+mod rollout;
+mod status;
+mod timer;
+
+pub use machine::{Agent, Settings};
+pub use message::{
+    Command, Counters, EbpfError, EbpfJob, EbpfReply, Event, HostFacts, L2Facts, NftJob, NftReply, Owner,
+};
+pub use moorlb_announce::Time;

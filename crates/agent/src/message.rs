@@ -1,0 +1,174 @@
+//! What the agent is told, and what it asks for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use moorlb_api::bgp::BgpReport;
+use moorlb_api::l2::{Conflict, Holding};
+use moorlb_api::report::{Finding, NodeReportStatus};
+use moorlb_api::steer::ServiceTraffic;
+use moorlb_net::health::Fitness;
+use moorlb_net::rules::{Neighbors, NodeRules, Outcome, RuleChanges, ServiceId, Services, Traffic};
+use moorlb_net::{Links, Listener, Mac, Probe};
+use moorlb_plan::bgp::Speaker;
+use moorlb_plan::model::Changes;
+use moorlb_plan::node::L2Plan;
+
+pub enum Event {
+    /// The deadline has come.
+    Timer,
+    /// The snapshot has changed, and is the API server's.
+    Cluster(Changes),
+    /// Whether the watches are current.
+    Contact(bool),
+    Host(Box<HostFacts>),
+    L2(L2Facts),
+    /// Why replies cannot be routed through a pool's link, if they cannot.
+    ReturnPaths(Option<String>),
+    Bgp(BgpReport),
+    Nft(NftReply),
+    Ebpf(Result<EbpfReply, EbpfError>),
+    ReportWritten(Result<(), String>),
+    LeaseRenewed(Result<(), String>),
+}
+
+#[derive(Debug)]
+pub enum Command {
+    /// Answered by [`Event::Host`]. Without `set_up`, only the listeners are read again.
+    InspectHost {
+        set_up: Option<Vec<IpNet>>,
+    },
+    /// Answered by [`Event::Nft`]. There is one at a time.
+    Nft(NftJob),
+    /// Answered by [`Event::Ebpf`]. There is one at a time.
+    Ebpf(EbpfJob),
+    SendProbes(Vec<Probe>),
+    /// Takes the eBPF program off every link.
+    RemoveEbpf,
+    L2(Arc<L2Plan>),
+    Fitness(Fitness),
+    Bgp(Arc<Speaker>),
+    /// Answered by [`Event::ReportWritten`].
+    WriteReport(Owner, Arc<NodeReportStatus>),
+    /// Answered by [`Event::LeaseRenewed`].
+    RenewLease(Owner),
+    /// Unless the snapshot has `changed`, the file need only be marked as current.
+    SaveCache {
+        changed: bool,
+    },
+    /// The kernel matches the plan again, this long after Services were planned.
+    InSync {
+        took: Duration,
+    },
+    /// For the metrics.
+    Publish {
+        status: Arc<NodeReportStatus>,
+        frontends: usize,
+        counters: Arc<Counters>,
+    },
+    /// The agent cannot work, for this reason.
+    Exit(String),
+}
+
+/// The Node that owns the NodeReport and the Lease, so that they go when it does.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner {
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostFacts {
+    pub listeners: Vec<Listener>,
+    pub ephemeral_ports: RangeInclusive<u16>,
+    /// The pod networks for which the host's set-up was inspected.
+    pub pod_networks: Vec<IpNet>,
+    /// What that inspection has found.
+    pub set_up: NodeReportStatus,
+}
+
+/// What the layer-2 thread knows.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct L2Facts {
+    pub links: Links,
+    /// The nodes that fail the health check.
+    pub unreachable: BTreeSet<String>,
+    /// The MAC from which each bonded neighbour last answered.
+    pub answering: BTreeMap<String, Mac>,
+    pub holdings: Arc<Vec<Holding>>,
+    pub conflicts: Vec<Conflict>,
+    pub problem: Option<String>,
+}
+
+#[derive(Debug)]
+pub enum NftJob {
+    /// Replaces the tables.
+    Load(Arc<NodeRules>, Services),
+    Update(Arc<NodeRules>, RuleChanges),
+    /// Postpones the tables' expiry.
+    Renew,
+    /// Looks for someone else's changes and, with `resurvey`, for features that the kernel has gained.
+    Check {
+        resurvey: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum NftReply {
+    Done,
+    /// With the parts of nftables that the kernel lacks.
+    Loaded(Vec<Finding>),
+    /// Someone else has changed the tables.
+    Damaged,
+    /// The kernel takes more of the rules than it did.
+    Outdated,
+    Failed(String),
+}
+
+#[derive(Debug)]
+pub enum EbpfJob {
+    /// Has the verifier accept the program, unless it has already.
+    Open,
+    Load(Arc<Neighbors>, Services),
+    Update(Arc<Neighbors>, RuleChanges),
+    /// Postpones the program's expiry and, with `repair`, attaches it where it is missing.
+    Renew {
+        repair: bool,
+    },
+    ReadAnswers,
+    Count,
+}
+
+pub enum EbpfReply {
+    /// `inherited` if an earlier agent's frontends are in the maps.
+    Opened {
+        inherited: bool,
+    },
+    Applied(Outcome),
+    Renewed,
+    /// Tells of each probe whether it has been answered since the last reading.
+    Answers(Box<dyn Fn(&Probe) -> bool + Send>),
+    Counted {
+        traffic: BTreeMap<ServiceId, Traffic>,
+        flow_table_fill: f64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct EbpfError {
+    pub cause: String,
+    /// This process would get the same answer again.
+    pub is_lasting: bool,
+}
+
+/// What eBPF has counted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counters {
+    /// Of every Service that has had traffic.
+    pub traffic: Vec<ServiceTraffic>,
+    /// From 0 to 1.
+    pub flow_table_fill: Option<f64>,
+}

@@ -1,0 +1,125 @@
+//! Puts the node's report together. Figures that change all the time are held back, since every agent reads it.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use moorlb_announce::Time;
+use moorlb_api::bgp::{BgpReport, PeeringReport};
+use moorlb_api::l2::L2Report;
+use moorlb_api::report::{Finding, NodeReportStatus};
+use moorlb_api::steer::{ServiceTraffic, SteerReport, Uplink};
+use moorlb_net::{Listener, Protocol};
+use moorlb_plan::Snapshot;
+use moorlb_plan::node::{NodePlan, describe_listener};
+
+use crate::message::{Counters, HostFacts, L2Facts};
+use crate::timer::Timer;
+
+/// Keeps the report small on a host with thousands of sockets. Ports that Services want are always reported.
+const MOST_IDLE_LISTENERS: usize = 256;
+/// How many Services the report has counters for.
+const MOST_COUNTED_SERVICES: usize = 256;
+/// With more than ten nodes, each reports its counters less often: the cluster makes two such writes a second at most.
+const TRAFFIC_PAUSE_PER_NODE: Duration = Duration::from_millis(500);
+/// The least time between reports that differ only in their prefix counts.
+const PREFIX_COUNT_PAUSE: Duration = Duration::from_secs(10);
+
+/// The latest word of the agent's threads.
+#[derive(Default)]
+pub(crate) struct Status {
+    pub(crate) host: Option<HostFacts>,
+    pub(crate) l2: Option<L2Facts>,
+    pub(crate) return_path_error: Option<String>,
+    pub(crate) bgp: BgpReport,
+    reported_bgp: BgpReport,
+    bgp_pause: Timer,
+    reported_traffic: Vec<ServiceTraffic>,
+    traffic_pause: Timer,
+}
+
+impl Status {
+    /// Without the version, and without what is wrong with nftables.
+    pub(crate) fn assemble(
+        &mut self,
+        snapshot: &Snapshot,
+        plan: &NodePlan,
+        counters: &Counters,
+        now: Time,
+    ) -> Option<NodeReportStatus> {
+        self.follow_bgp(now);
+        self.follow_traffic(counters, snapshot.nodes.len(), now);
+        let (host, l2) = (self.host.as_ref()?, self.l2.as_ref()?);
+        let mut steer = plan.steering().clone();
+        if steer.problem.is_none() {
+            steer.traffic.clone_from(&self.reported_traffic);
+        }
+        let mut status = host.set_up.clone();
+        status.findings.extend(self.findings(&steer));
+        Some(NodeReportStatus {
+            listeners: worth_reporting(host, snapshot).into_iter().map(describe_listener).collect(),
+            unreachable: l2.unreachable.clone(),
+            l2: Some(L2Report {
+                links: plan.l2().links.clone(),
+                holdings: l2.holdings.clone(),
+                conflicts: l2.conflicts.clone(),
+                problem: l2.problem.clone(),
+            }),
+            bgp: Some(self.reported_bgp.clone()).filter(|report| !report.peerings.is_empty()),
+            steer: Some(steer),
+            ..status
+        })
+    }
+
+    fn findings(&self, steer: &SteerReport) -> impl Iterator<Item = Finding> {
+        let no_return_path = self.return_path_error.as_ref().map(|error| Finding {
+            reason: "NoReturnPath".to_owned(),
+            message: format!("Replies for a pool on a further link leave by the default route: {error}."),
+            remedy: "Use a kernel with policy routing and nftables' inet family.".to_owned(),
+        });
+        let no_steering = |Uplink { name, problem, .. }: &Uplink| {
+            Some(Finding {
+                reason: "NoSteeringOnLink".to_owned(),
+                message: format!("There is no direct return {}.", problem.as_ref()?),
+                remedy: format!("See what else is on the link with: tc qdisc show dev {name}"),
+            })
+        };
+        no_return_path.into_iter().chain(steer.links.iter().filter_map(no_steering))
+    }
+
+    fn follow_bgp(&mut self, now: Time) {
+        let uncounted = |report: &BgpReport| -> Vec<_> {
+            report.peerings.iter().map(|peering| PeeringReport { prefixes: 0, ..peering.clone() }).collect()
+        };
+        if self.bgp != self.reported_bgp
+            && (self.bgp_pause.is_due(now) || uncounted(&self.bgp) != uncounted(&self.reported_bgp))
+        {
+            self.reported_bgp = self.bgp.clone();
+            self.bgp_pause = Timer::at(now + PREFIX_COUNT_PAUSE);
+        }
+    }
+
+    fn follow_traffic(&mut self, counters: &Counters, nodes: usize, now: Time) {
+        let has_counted = counters.flow_table_fill.is_some();
+        if has_counted && self.traffic_pause.fires(now, TRAFFIC_PAUSE_PER_NODE * nodes.max(10) as u32) {
+            self.reported_traffic.clone_from(&counters.traffic);
+            self.reported_traffic.sort_by_key(|traffic| std::cmp::Reverse(traffic.packets));
+            self.reported_traffic.truncate(MOST_COUNTED_SERVICES);
+        }
+    }
+}
+
+fn worth_reporting<'h>(host: &'h HostFacts, snapshot: &Snapshot) -> Vec<&'h Listener> {
+    // Every DNS lookup opens such a socket for a moment, and must not cost an API write.
+    let is_fleeting = |Listener { port, .. }: &&Listener| {
+        port.protocol == Protocol::Udp && host.ephemeral_ports.contains(&port.number)
+    };
+    let (mut others, mut reported): (Vec<&Listener>, Vec<_>) = host.listeners.iter().partition(is_fleeting);
+    others.extend(reported.drain(reported.len().min(MOST_IDLE_LISTENERS)..));
+    if !others.is_empty() {
+        let wanted: HashSet<_> =
+            snapshot.services.values().flat_map(|service| &service.ports).map(|port| port.port).collect();
+        reported.extend(others.into_iter().filter(|listener| wanted.contains(&listener.port)));
+        reported.sort();
+    }
+    reported
+}

@@ -1,0 +1,10 @@
+//! The agent in simulated time, with a model of the kernel and of the API server.
+
+#![cfg(test)]
+
+mod cluster;
+mod failures;
+mod ordering;
+mod reporting;
+mod simulation;
+mod starting;

@@ -1,0 +1,59 @@
+//! What the tables in the kernel hold, which an earlier agent may have left.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use moorlb_net::{Family, Frontend, Port, Protocol};
+
+use super::elements::Elements;
+use super::numbers::Class;
+use super::ruleset::MAX_CLIENTS;
+use crate::nft::{self, Element, TABLE};
+
+/// The frontends that the kernel translates. `None` without the table.
+pub(super) fn frontends(family: Family) -> Option<Vec<Frontend>> {
+    let elements = nft::elements(family, TABLE, "frontends").ok()?;
+    Some(elements.iter().filter_map(|element| frontend(family, &element.key)).collect())
+}
+
+/// The remembered clients, each with the time that it has left.
+pub(super) fn clients(families: &[Family]) -> Elements {
+    let mut elements = Elements::default();
+    for family in families {
+        let listed = nft::elements(*family, TABLE, "clients").unwrap_or_default();
+        let distinct: BTreeMap<_, _> = listed.iter().map(|element| (&element.key, element)).collect();
+        for (key, pod) in distinct.values().filter_map(|element| client(*family, element)).take(MAX_CLIENTS) {
+            elements.map(*family, "clients", key, pod);
+        }
+    }
+    elements
+}
+
+fn frontend(family: Family, key: &[u8]) -> Option<Frontend> {
+    let (address, &[protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
+    let protocol = Protocol::ALL.into_iter().find(|known| known.number() == protocol)?;
+    let port = Port { protocol, number: u16::from_be_bytes([high, low]) };
+    Some(Frontend { address: ip_address(family, address)?, port })
+}
+
+fn client(family: Family, element: &Element) -> Option<(String, u32)> {
+    let (service, address) = element.key.split_first_chunk()?;
+    let service = Class(u32::from_ne_bytes(*service));
+    let address = match family {
+        Family::V4 => ip_address(family, address)?.to_string(),
+        Family::V6 => {
+            let (prefix, end) = address.split_first_chunk()?;
+            format!("{:#x} . {:#x}", u64::from_be_bytes(*prefix), u32::from_be_bytes(end.try_into().ok()?))
+        }
+    };
+    let pod = u32::from_ne_bytes(element.value.as_slice().try_into().ok()?);
+    let left = element.expires_in.filter(|left| !left.is_zero())?;
+    Some((format!("{service} . {address} timeout {}s{}ms", left.as_secs(), left.subsec_millis()), pod))
+}
+
+fn ip_address(family: Family, bytes: &[u8]) -> Option<IpAddr> {
+    match family {
+        Family::V4 => <[u8; 4]>::try_from(bytes).ok().map(IpAddr::from),
+        Family::V6 => <[u8; 16]>::try_from(bytes).ok().map(IpAddr::from),
+    }
+}

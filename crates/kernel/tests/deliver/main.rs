@@ -1,0 +1,10 @@
+//! The deliver stage against the real `nft` and kernel, each test in empty network namespaces of its own.
+
+#![cfg(test)]
+
+mod affinity;
+mod network;
+mod scale;
+mod support;
+mod tables;
+mod traffic;

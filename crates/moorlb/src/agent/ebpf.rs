@@ -1,0 +1,60 @@
+//! Carries out the agent's eBPF jobs.
+
+use std::time::Duration;
+
+use moorlb_agent::{EbpfError, EbpfJob, EbpfReply};
+use moorlb_kernel::steer::{self, Error, Steer};
+use moorlb_net::Probe;
+
+pub(super) struct Ebpf {
+    expiry: Duration,
+    /// Kept through a failure, so that the verifier is asked only once.
+    program: Option<Steer>,
+}
+
+impl Ebpf {
+    pub(super) fn new(expiry: Duration) -> Self {
+        Self { expiry, program: None }
+    }
+
+    pub(super) fn run(&mut self, job: EbpfJob) -> Result<EbpfReply, EbpfError> {
+        self.attempt(job).map_err(|error| EbpfError { cause: error.to_string(), is_lasting: error.is_lasting() })
+    }
+
+    fn attempt(&mut self, job: EbpfJob) -> Result<EbpfReply, Error> {
+        let program = match &mut self.program {
+            Some(program) => program,
+            None => {
+                let program = Steer::open(self.expiry)?;
+                tracing::debug!(instructions = program.processed(), "the verifier accepts the program");
+                self.program.insert(program)
+            }
+        };
+        Ok(match job {
+            EbpfJob::Open => EbpfReply::Opened { inherited: program.is_inherited() },
+            EbpfJob::Load(neighbors, services) => EbpfReply::Applied(program.load(&neighbors, &services)?),
+            EbpfJob::Update(neighbors, changes) => EbpfReply::Applied(program.update(&neighbors, &changes)?),
+            EbpfJob::Renew { repair } => {
+                program.renew()?;
+                if repair { EbpfReply::Applied(program.repair()?) } else { EbpfReply::Renewed }
+            }
+            EbpfJob::ReadAnswers => EbpfReply::Answers(Box::new(program.answered()?)),
+            EbpfJob::Count => {
+                let (used, capacity) = program.flow_table_fill();
+                EbpfReply::Counted { traffic: program.traffic(), flow_table_fill: used as f64 / capacity.max(1) as f64 }
+            }
+        })
+    }
+
+    pub(super) fn send(&self, probes: &[Probe]) {
+        if let Some(program) = &self.program {
+            probes.iter().for_each(|probe| program.send(probe));
+        }
+    }
+
+    pub(super) fn remove(&mut self) {
+        if let Err(error) = steer::remove() {
+            tracing::warn!(%error, "an earlier steering program may still be attached");
+        }
+    }
+}

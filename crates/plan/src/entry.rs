@@ -1,0 +1,39 @@
+//! The nodes by which a Service's traffic enters the cluster.
+
+use std::net::IpAddr;
+
+use crate::bgp::{Announced, Routing};
+use crate::eligibility::not_serving;
+use crate::l2::Lan;
+use crate::model::{Assignment, Service};
+use crate::topology::Host;
+use crate::view::View;
+
+/// What attracts traffic to nodes: their own addresses, the layer-2 holders, and BGP.
+pub struct Entries<'a> {
+    pub view: &'a View<'a>,
+    pub lan: &'a Lan<'a>,
+    pub routing: &'a Routing<'a>,
+}
+
+impl<'a> Entries<'a> {
+    /// Each entry node, with the address that clients connect to.
+    pub fn of(&self, service: &'a Service, assignment: &Assignment) -> Vec<(&'a Host, IpAddr)> {
+        let topology = self.view.topology;
+        let mut entries = Vec::new();
+        for host in assignment.nodes().filter_map(|(name, _)| topology.host(name)) {
+            entries.extend(host.published(service).map(|address| (host, address)));
+        }
+        for &address in &assignment.addresses {
+            let holder = self.lan.holder(address).filter(|_| assignment.l2);
+            entries.extend(holder.and_then(|name| topology.host(name)).map(|host| (host, address)));
+            if assignment.bgp {
+                let announced = Announced::new(self.routing, service, assignment, address);
+                let others = topology.hosts().filter(|host| holder != Some(host.name()));
+                let serving = others.filter(|host| not_serving(&host.node, self.view.snapshot).is_none());
+                entries.extend(serving.filter(|host| announced.by(host).is_ok()).map(|host| (host, address)));
+            }
+        }
+        entries
+    }
+}

@@ -1,0 +1,180 @@
+//! The Services' layer-2 addresses taken together, and the nodes whose health this one checks.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use moorlb_api::l2::{L2Link, MoveReason};
+use moorlb_net::{Candidacies, Candidate, Family, Link, Links, Mac, NodeId, ReturnPath};
+
+use crate::l2::{handover_reason, merge};
+use crate::model::Key;
+use crate::service::{Election, ServicePlan};
+use crate::topology::Host;
+use crate::view::View;
+
+/// What one node does at layer 2.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct L2Plan {
+    /// This node's links, to report.
+    pub links: Vec<L2Link>,
+    /// By link name, the addresses that belong to it. This node need not be a candidate: it may have to hand over.
+    pub elections: BTreeMap<String, Candidacies>,
+    pub return_paths: Vec<ReturnPath>,
+    /// The other nodes that have endpoints, by the address to probe them at.
+    pub watched: BTreeMap<IpAddr, String>,
+    /// Those of them whose uplink has several MACs.
+    pub bonded: BTreeSet<String>,
+    /// The further MACs of every node's uplinks.
+    pub port_macs: BTreeSet<Mac>,
+    pub names: BTreeMap<Mac, String>,
+}
+
+#[derive(Default)]
+pub(super) struct Elections {
+    pub(super) plan: Arc<L2Plan>,
+    /// Every distinct list, so that thousands of addresses share a few.
+    lists: BTreeSet<Arc<[Candidate]>>,
+    /// How many of them were in use when they were last counted.
+    lists_in_use: usize,
+    /// The links that the plan names, as they were observed.
+    links: Vec<Link>,
+    /// By address, the link's index and the router for replies that the default route would send elsewhere.
+    return_gateways: BTreeMap<IpAddr, BTreeSet<(u32, IpAddr)>>,
+    /// For how many Services each node has endpoints.
+    endpoint_nodes: HashMap<NodeId, usize>,
+    /// What [`Self::settle`] must look at.
+    unsettled: BTreeSet<IpAddr>,
+    nodes_unsettled: bool,
+}
+
+impl L2Plan {
+    /// Why the node with the MAC `from` offered `address` to the one with `to`.
+    pub fn handover_reason(&self, link: &str, address: IpAddr, from: Mac, to: Mac) -> MoveReason {
+        let candidates = self.elections.get(link).and_then(|candidacies| candidacies.get(&address));
+        handover_reason(candidates.map_or(&[], AsRef::as_ref), from, to)
+    }
+}
+
+impl Elections {
+    pub(super) fn replace(&mut self, old: Option<&ServicePlan>, mut new: Option<&mut ServicePlan>) {
+        for election in new.iter_mut().flat_map(|plan| &mut plan.elections) {
+            match self.lists.get(&election.candidates) {
+                Some(known) => election.candidates = Arc::clone(known),
+                None => drop(self.lists.insert(Arc::clone(&election.candidates))),
+            }
+        }
+        let new = new.as_deref();
+        let [before, after] = [old, new].map(|plan| plan.map_or(&[][..], |plan| &plan.elections));
+        if before != after {
+            self.unsettled.extend(before.iter().chain(after).map(|election| election.address));
+        }
+        for node in new.iter().flat_map(|plan| &plan.endpoint_nodes) {
+            let count = self.endpoint_nodes.entry(*node).or_default();
+            *count += 1;
+            self.nodes_unsettled |= *count == 1;
+        }
+        for node in old.iter().flat_map(|plan| &plan.endpoint_nodes) {
+            let count = self.endpoint_nodes.entry(*node).or_default();
+            *count = count.saturating_sub(1);
+            if *count == 0 {
+                self.endpoint_nodes.remove(node);
+                self.nodes_unsettled = true;
+            }
+        }
+    }
+
+    pub(super) fn has_endpoints_on(&self, node: &str) -> bool {
+        self.endpoint_nodes.contains_key(&NodeId::of(node))
+    }
+
+    pub(super) fn settle(
+        &mut self,
+        plans: &BTreeMap<Key, ServicePlan>,
+        view: &View<'_>,
+        own: &Host,
+        described: Vec<L2Link>,
+        observed: &Links,
+        hosts_changed: bool,
+    ) {
+        let links: Vec<_> = described.iter().filter_map(|link| observed.named(&link.name)).cloned().collect();
+        if links != self.links || described != self.plan.links {
+            self.links = links;
+            self.unsettled.extend(self.plan.elections.values().flat_map(Candidacies::keys));
+            Arc::make_mut(&mut self.plan).links = described;
+        }
+        if !self.unsettled.is_empty() {
+            for address in std::mem::take(&mut self.unsettled) {
+                let tenants = view.index.tenants(address).filter_map(|key| plans.get(key));
+                let elections = tenants.flat_map(|plan| &plan.elections).filter(|one| one.address == address);
+                self.settle_address(address, elections);
+            }
+            Arc::make_mut(&mut self.plan).return_paths = self.return_paths();
+        }
+        if std::mem::take(&mut self.nodes_unsettled) || hosts_changed {
+            self.settle_nodes(view, own);
+        }
+        if self.lists.len() > 2 * self.lists_in_use {
+            self.lists.retain(|list| Arc::strong_count(list) > 1);
+            self.lists_in_use = self.lists.len();
+        }
+    }
+
+    fn settle_address<'p>(&mut self, address: IpAddr, elections: impl Iterator<Item = &'p Election>) {
+        let by_link = &mut Arc::make_mut(&mut self.plan).elections;
+        for candidacies in by_link.values_mut() {
+            candidacies.remove(&address);
+        }
+        self.return_gateways.remove(&address);
+        for Election { link, candidates, gateways, .. } in elections {
+            let shared = by_link.entry(link.clone()).or_default().entry(address);
+            shared.and_modify(|other| *other = merge(other, candidates)).or_insert_with(|| Arc::clone(candidates));
+            let Some(link) = self.links.iter().find(|own| own.name == *link) else { continue };
+            if let Some(gateway) = return_gateway(link, gateways, Family::of(address)) {
+                self.return_gateways.entry(address).or_default().insert((link.index, gateway));
+            }
+        }
+        by_link.retain(|_, candidacies| !candidacies.is_empty());
+    }
+
+    fn return_paths(&self) -> Vec<ReturnPath> {
+        let mut paths = BTreeMap::<_, BTreeSet<_>>::new();
+        for (address, gateways) in &self.return_gateways {
+            for gateway in gateways {
+                paths.entry(*gateway).or_default().insert(*address);
+            }
+        }
+        let path = |((index, gateway), addresses)| {
+            let link = self.links.iter().find(|link| link.index == index)?.clone();
+            Some(ReturnPath { link, gateway, addresses })
+        };
+        paths.into_iter().filter_map(path).collect()
+    }
+
+    fn settle_nodes(&mut self, view: &View<'_>, own: &Host) {
+        let mut plan = L2Plan::default();
+        for host in view.topology.hosts() {
+            let name = || host.name().to_owned();
+            let port_macs = || host.uplinks().iter().flat_map(|uplink| &uplink.port_macs);
+            plan.names.extend(host.lan_links().iter().map(|link| (link.mac, name())));
+            plan.port_macs.extend(port_macs());
+            let is_checked = host.name() != own.name() && self.endpoint_nodes.contains_key(&host.id);
+            if let Some(address) = host.node.internal.first().filter(|_| is_checked) {
+                plan.watched.insert(*address, name());
+                plan.bonded.extend(port_macs().next().map(|_| name()));
+            }
+        }
+        let L2Plan { names, port_macs, watched, bonded, .. } = plan;
+        let old = &self.plan;
+        if old.names != names || old.port_macs != port_macs || old.watched != watched || old.bonded != bonded {
+            self.plan = Arc::new(L2Plan { names, port_macs, watched, bonded, ..L2Plan::clone(old) });
+        }
+    }
+}
+
+/// The router for replies, where the node's default route would take them out of another link.
+fn return_gateway(link: &Link, named: &[IpAddr], family: Family) -> Option<IpAddr> {
+    let neighbors = named.iter().filter(|gateway| link.subnet_of(**gateway).is_some());
+    let gateway = neighbors.chain(&link.gateways).copied().find(|gateway| Family::of(*gateway) == family);
+    gateway.filter(|_| !link.default_for.contains(&family))
+}

@@ -1,0 +1,201 @@
+//! One node's plan: a [`ServicePlan`] for each Service, and what they add up to.
+//!
+//! There is one way to make it. A plan from nothing is a change that touches everything.
+
+mod bgp;
+mod hosts;
+mod l2;
+mod neighbors;
+mod observations;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub use l2::L2Plan;
+pub use observations::{Observations, describe_listener, verdicts_in};
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use moorlb_api::steer::SteerReport;
+use moorlb_net::Family;
+use moorlb_net::health::ProbeTargets;
+use moorlb_net::rules::{Neighbors, NodeRules, ServiceId, Services};
+
+use crate::bgp::{Routing, Speaker};
+use crate::index::Touched;
+use crate::model::{Changes, Key, Node, Snapshot};
+use crate::service::{Planner, ServicePlan};
+use crate::topology::Host;
+use crate::view::Derived;
+use bgp::RouteTable;
+use hosts::Hosts;
+use l2::Elections;
+use rules::RuleTable;
+
+type Plans = BTreeMap<Key, ServicePlan>;
+
+pub struct NodePlan {
+    name: String,
+    /// Beside those that the Node names.
+    pod_networks: Vec<IpNet>,
+    derived: Derived,
+    hosts: Hosts,
+    services: Plans,
+    rule_table: RuleTable,
+    elections: Elections,
+    route_table: RouteTable,
+    node_rules: Arc<NodeRules>,
+    neighbors: Arc<Neighbors>,
+    probes: ProbeTargets,
+    steering: SteerReport,
+}
+
+/// What one update has done.
+#[derive(Debug, Default)]
+pub struct Replanned {
+    /// How many Services were planned.
+    pub count: usize,
+    /// Those whose rules differ now.
+    pub changed: BTreeSet<ServiceId>,
+}
+
+impl NodePlan {
+    pub fn new(name: &str, pod_networks: &[IpNet], snapshot: &Snapshot, observations: &Observations) -> Self {
+        let mut plan = Self {
+            name: name.to_owned(),
+            pod_networks: pod_networks.to_vec(),
+            derived: Derived::of(snapshot),
+            hosts: Hosts::default(),
+            services: Plans::new(),
+            rule_table: RuleTable::default(),
+            elections: Elections::default(),
+            route_table: RouteTable::default(),
+            node_rules: Arc::default(),
+            neighbors: Arc::default(),
+            probes: ProbeTargets::new(),
+            steering: SteerReport::default(),
+        };
+        plan.replan(snapshot, &Changes::default(), observations, Touched::everything());
+        plan
+    }
+
+    /// Plans again what the changes since the last call, and whatever is new in the observations, touch.
+    pub fn update(&mut self, snapshot: &Snapshot, changes: &Changes, observations: &Observations) -> Replanned {
+        self.replan(snapshot, changes, observations, Touched::default())
+    }
+
+    fn replan(
+        &mut self,
+        snapshot: &Snapshot,
+        changes: &Changes,
+        observations: &Observations,
+        mut touched: Touched,
+    ) -> Replanned {
+        let Derived { index, topology } = &mut self.derived;
+        index.update(snapshot, changes, &mut touched);
+        let mut hosts_changed = touched.is_everything();
+        hosts_changed |=
+            self.hosts.follow(topology, snapshot, &changes.nodes, &self.name, &observations.verdicts, &mut touched);
+        let node = self.hosts.own_node(topology, snapshot, &self.name);
+        let report = observations.report(snapshot, index, &node);
+        hosts_changed |= hosts::set_own(topology, Host::new(&node, Some(&report)), &mut touched);
+        self.steering = report.steer.unwrap_or_default();
+
+        let view = self.derived.view(snapshot);
+        let Some(host) = view.topology.host(&self.name) else { return Replanned::default() };
+        let routing = Routing::of(&view);
+        let mut planner = Planner::new(&view, &routing, host);
+        let keys = touched.into_keys(snapshot, &view.endpoints);
+        for key in &keys {
+            let mut new = snapshot.services.get(key).and_then(|service| planner.plan(service));
+            let old = self.services.remove(key);
+            self.elections.replace(old.as_ref(), new.as_mut());
+            self.route_table.replace(key, old.as_ref(), new.as_ref());
+            self.rule_table.replace(key, old.as_ref(), new.as_ref());
+            self.services.extend(new.map(|plan| (key.clone(), plan)));
+        }
+
+        let changed = self.rule_table.settle(&self.services, snapshot);
+        let lan_links = report.l2.unwrap_or_default().links;
+        self.elections.settle(&self.services, &view, host, lan_links, &observations.links, hosts_changed);
+        let peers = routing.peers_of(host);
+        let peers = if self.hosts.is_deleted(&self.name) { &[] } else { &peers[..] };
+        self.route_table.settle(&self.services, peers, &node);
+        let (neighbors, probes) = neighbors::of(view.topology, host, observations);
+        self.probes = probes;
+        replace_if_new(&mut self.neighbors, neighbors);
+        let node_rules = self.node_rules_of(&node);
+        replace_if_new(&mut self.node_rules, node_rules);
+        Replanned { count: keys.len(), changed }
+    }
+
+    fn node_rules_of(&self, node: &Node) -> NodeRules {
+        let own = |family| node.internal.iter().copied().find(|address| Family::of(*address) == family);
+        NodeRules {
+            aggregates: self.route_table.aggregates.clone(),
+            pod_networks: [&node.pod_networks[..], &self.pod_networks].concat(),
+            node_addresses: Family::BOTH.into_iter().filter_map(own).collect(),
+        }
+    }
+
+    /// The deleted Nodes that are still counted on, each with whether any endpoint is on it.
+    ///
+    /// A machine can outlive its Node, and the connections to its pods with it.
+    pub fn deleted_nodes(&self) -> impl Iterator<Item = (&str, bool)> {
+        let others = self.hosts.deleted().filter(|name| *name != self.name);
+        others.map(|name| (name, self.elections.has_endpoints_on(name)))
+    }
+
+    /// Lets the next update that lists this deleted Node as changed drop it.
+    pub fn forget(&mut self, node: &str) {
+        self.hosts.forget(node);
+    }
+
+    pub fn service(&self, key: &Key) -> Option<&ServicePlan> {
+        self.services.get(key)
+    }
+
+    /// What the kernel should have for each Service.
+    pub fn rules(&self) -> &Services {
+        &self.rule_table.rules
+    }
+
+    pub fn frontend_count(&self) -> usize {
+        self.rule_table.frontend_count()
+    }
+
+    pub fn node_rules(&self) -> &Arc<NodeRules> {
+        &self.node_rules
+    }
+
+    pub fn neighbors(&self) -> &Arc<Neighbors> {
+        &self.neighbors
+    }
+
+    pub fn probes(&self) -> &ProbeTargets {
+        &self.probes
+    }
+
+    /// The same value for as long as nothing in it changes.
+    pub fn l2(&self) -> &Arc<L2Plan> {
+        &self.elections.plan
+    }
+
+    /// The same value for as long as nothing in it changes.
+    pub fn speaker(&self) -> &Arc<Speaker> {
+        &self.route_table.speaker
+    }
+
+    /// For the node's report: the links and verdicts that this plan rests on.
+    pub fn steering(&self) -> &SteerReport {
+        &self.steering
+    }
+}
+
+fn replace_if_new<T: PartialEq>(known: &mut Arc<T>, value: T) {
+    if **known != value {
+        *known = Arc::new(value);
+    }
+}

@@ -1,0 +1,153 @@
+//! What only a node's own agent knows, and how its NodeReport says it.
+//!
+//! The agent plans from that description, as `explain` later does from the stored report.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use moorlb_api::l2::{L2Link, L2Report};
+use moorlb_api::report::{HostListener, NodeReportStatus};
+use moorlb_api::steer::{SteerReport, Unsteered, Uplink};
+use moorlb_net::health::{PathId, Verdict, Verdicts};
+use moorlb_net::{Family, Link, Links, Listener, Mac};
+
+use crate::index::Index;
+use crate::model::{Key, Node, Snapshot};
+use crate::topology::link_verdicts;
+
+/// Enough for any real link; it bounds the report of one that has a whole range assigned.
+const MAX_ADDRESSES: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observations {
+    pub links: Links,
+    pub listeners: Vec<Listener>,
+    /// The nodes that fail the health check.
+    pub unreachable: BTreeSet<String>,
+    /// The MAC from which each bonded neighbour last answered ARP or NDP.
+    pub answering: BTreeMap<String, Mac>,
+    pub verdicts: Verdicts,
+    /// Why there is no eBPF on any link.
+    pub steering_problem: Option<String>,
+    /// By index: the links that lack the eBPF program, each with the cause.
+    pub failed_links: BTreeMap<u32, String>,
+    pub without_egress_hook: BTreeSet<u32>,
+    /// The Services for which the eBPF maps have no room.
+    pub unsteered: BTreeSet<Key>,
+}
+
+pub fn verdicts_in(report: &NodeReportStatus) -> Verdicts {
+    let mut verdicts = Verdicts::new();
+    for link in report.steer.iter().flat_map(|steer| &steer.links) {
+        for (family, node, verdict) in link_verdicts(link) {
+            verdicts.insert(PathId { link: link.name.clone(), family, node: node.to_owned() }, verdict);
+        }
+    }
+    verdicts
+}
+
+pub fn describe_listener(Listener { port, address }: &Listener) -> HostListener {
+    HostListener { protocol: port.protocol.to_string(), port: port.number, address: *address }
+}
+
+fn is_routable(own: &IpNet) -> bool {
+    !matches!(own.addr(), IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+impl Observations {
+    /// The parts of the node's report that plans depend on.
+    pub(super) fn report(&self, snapshot: &Snapshot, index: &Index, node: &Node) -> NodeReportStatus {
+        // The other nodes take a candidate's troubles from its stored report, and all must rank it alike.
+        let stored = snapshot.reports.get(&node.name);
+        NodeReportStatus {
+            problem: stored.and_then(|report| report.problem.clone()),
+            findings: stored.map(|report| report.findings.clone()).unwrap_or_default(),
+            listeners: self.listeners.iter().map(describe_listener).collect(),
+            unreachable: self.unreachable.clone(),
+            l2: Some(L2Report { links: self.lan_links(snapshot, node), ..L2Report::default() }),
+            steer: Some(self.steering(index, node)),
+            ..NodeReportStatus::default()
+        }
+    }
+
+    /// Pods' links are left out, so nothing changes as pods come and go.
+    fn lan_links(&self, snapshot: &Snapshot, node: &Node) -> Vec<L2Link> {
+        let announcements = snapshot.pools.values().flat_map(|pool| &pool.spec.announce).flat_map(|entry| &entry.l2);
+        let named: BTreeSet<_> = announcements.flat_map(|entry| &entry.interfaces).collect();
+        let primary = self.main_links(node).find(|link| link.mac.is_some()).map(|link| link.index);
+        let is_lan = |own: &&IpNet| {
+            let is_for_pods = node.pod_networks.iter().any(|pods| pods.contains(&own.addr()));
+            own.prefix_len() < own.max_prefix_len() && is_routable(own) && !is_for_pods
+        };
+        let describe = |link: &Link| {
+            let subnets: BTreeSet<_> = link.addresses.iter().filter(is_lan).map(IpNet::trunc).collect();
+            let primary = primary == Some(link.index);
+            let mac = link.mac.filter(|_| primary || !subnets.is_empty() || named.contains(&link.name))?;
+            let subnets = subnets.iter().map(IpNet::to_string).collect();
+            Some(L2Link { name: link.name.clone(), mac: mac.to_string(), up: link.up, primary, subnets })
+        };
+        self.links.iter().filter_map(describe).collect()
+    }
+
+    /// Those with the node's addresses, then those with a default route: the address can be on a tunnel.
+    fn main_links(&self, node: &Node) -> impl Iterator<Item = &Link> {
+        let by_address = node.internal.iter().chain(&node.external).filter_map(|address| self.links.owning(*address));
+        by_address.chain(self.links.iter().filter(|link| !link.default_for.is_empty()))
+    }
+
+    fn steering(&self, index: &Index, node: &Node) -> SteerReport {
+        if self.steering_problem.is_some() {
+            return SteerReport { problem: self.steering_problem.clone(), ..SteerReport::default() };
+        }
+        let services: BTreeSet<_> = self.unsteered.iter().map(Key::to_string).collect();
+        let unsteered = Unsteered { cause: "the steering tables are full".to_owned(), services };
+        SteerReport {
+            links: self.uplinks(index, node).into_iter().map(|link| self.describe_uplink(link)).collect(),
+            unsteered: Vec::from_iter((!unsteered.services.is_empty()).then_some(unsteered)),
+            ..SteerReport::default()
+        }
+    }
+
+    /// The links that the Services' traffic can come in by, the one with the node's address first.
+    fn uplinks(&self, index: &Index, node: &Node) -> Vec<&Link> {
+        let faces_a_vip = |link: &&Link| {
+            let mut vips = link.addresses.iter().flat_map(|subnet| index.vips_in(*subnet));
+            vips.any(|vip| self.links.facing(vip).is_some_and(|facing| facing.index == link.index))
+        };
+        // On a bridge, netfilter translates a packet before tc sees it.
+        let can_steer = |link: &&Link| link.mac.is_some() && !link.bridge;
+        let mut uplinks: Vec<&Link> = Vec::new();
+        for link in
+            self.main_links(node).filter(can_steer).chain(self.links.iter().filter(can_steer).filter(faces_a_vip))
+        {
+            if !uplinks.iter().any(|known| known.index == link.index) {
+                uplinks.push(link);
+            }
+        }
+        uplinks
+    }
+
+    fn describe_uplink(&self, link: &Link) -> Uplink {
+        let routable = link.addresses.iter().filter(|own| is_routable(own));
+        let mut uplink = Uplink {
+            name: link.name.clone(),
+            mac: link.mac.unwrap_or_default().to_string(),
+            port_macs: link.port_macs.iter().map(Mac::to_string).collect(),
+            addresses: routable.take(MAX_ADDRESSES).map(IpNet::to_string).collect(),
+            problem: self.failed_links.get(&link.index).map(|cause| format!("on {}: {cause}", link.name)),
+            no_egress_hook: self.without_egress_hook.contains(&link.index),
+            ..Uplink::default()
+        };
+        for (path, verdict) in self.verdicts.iter().filter(|(path, _)| path.link == link.name) {
+            let reach = if path.family == Family::V4 { &mut uplink.ipv4 } else { &mut uplink.ipv6 };
+            let nodes = match verdict {
+                Verdict::Direct => &mut reach.direct,
+                Verdict::Filtered => &mut reach.filtered,
+                Verdict::Unanswered => &mut reach.unanswered,
+            };
+            nodes.insert(path.node.clone());
+        }
+        uplink
+    }
+}

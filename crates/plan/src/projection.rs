@@ -1,0 +1,39 @@
+//! What an agent keeps of the cluster. The rest is most of a large cluster's bytes, and changes no plan of an agent's.
+
+use moorlb_api::report::NodeReportStatus;
+
+use crate::model::{Service, Status};
+
+/// Without what the controller has said of it, other than its assignment. Nothing, if it is no LoadBalancer.
+pub fn of_service(service: Service) -> Option<Service> {
+    let status = Status { assignment: service.status.assignment, ..Status::default() };
+    service.wants_load_balancer.then_some(Service { resource_version: String::new(), status, ..service })
+}
+
+/// Without what only that node and the controller act on. A path that is not listed as working counts as unproven,
+/// which for another node's path is as good.
+pub fn of_another_nodes_report(mut report: NodeReportStatus) -> NodeReportStatus {
+    report.listeners.clear();
+    report.unreachable.clear();
+    if let Some(l2) = &mut report.l2 {
+        l2.holdings = Default::default();
+    }
+    if let Some(steer) = &mut report.steer {
+        steer.traffic.clear();
+        for link in &mut steer.links {
+            link.ipv4.direct.clear();
+            link.ipv6.direct.clear();
+        }
+    }
+    report
+}
+
+/// What `node`'s agent has of a whole snapshot.
+#[cfg(test)]
+pub(crate) fn kept_by(node: &str, whole: &crate::Snapshot) -> crate::Snapshot {
+    let mut kept = whole.clone();
+    kept.services = kept.services.into_iter().filter_map(|(key, service)| Some((key, of_service(service)?))).collect();
+    let others = kept.reports.iter_mut().filter(|(name, _)| *name != node);
+    others.for_each(|(_, report)| *report = of_another_nodes_report(std::mem::take(report)));
+    kept
+}

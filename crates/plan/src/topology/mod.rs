@@ -1,0 +1,76 @@
+//! The nodes, their links, and what their agents have found out: parsed once, for every decision.
+
+mod host;
+mod lan;
+mod uplink;
+
+pub use host::{Host, MissingFamily};
+pub(crate) use lan::LanLink;
+pub(crate) use uplink::{Steering, Uplink, link_verdicts};
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::model::Snapshot;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Topology {
+    hosts: BTreeMap<String, Host>,
+    /// The name of the node that has each address.
+    owners: HashMap<IpAddr, String>,
+    /// Of every link that some node can announce on.
+    subnets: BTreeSet<IpNet>,
+}
+
+impl Topology {
+    pub fn of(snapshot: &Snapshot) -> Self {
+        let mut topology = Self::default();
+        for (name, node) in &snapshot.nodes {
+            topology.hosts.insert(name.clone(), Host::new(node, snapshot.reports.get(name)));
+        }
+        topology.derive();
+        topology
+    }
+
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.hosts.get(name)
+    }
+
+    /// Sorted by name.
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> + Clone {
+        self.hosts.values()
+    }
+
+    /// The node whose own address this is.
+    pub fn owner(&self, address: IpAddr) -> Option<&str> {
+        self.owners.get(&address).map(String::as_str)
+    }
+
+    pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.owners.keys().copied()
+    }
+
+    /// The subnets, of any node, that contain `address`. Addresses with the same ones belong to the same links.
+    pub(crate) fn subnets_of(&self, address: IpAddr) -> Vec<IpNet> {
+        self.subnets.iter().filter(|subnet| subnet.contains(&address)).copied().collect()
+    }
+
+    /// Returns the former host. Call [`Self::derive`] once nodes or their LAN links have changed.
+    pub(crate) fn replace(&mut self, name: &str, host: Option<Host>) -> Option<Host> {
+        match host {
+            Some(host) => self.hosts.insert(name.to_owned(), host),
+            None => self.hosts.remove(name),
+        }
+    }
+
+    pub(crate) fn derive(&mut self) {
+        self.owners.clear();
+        self.subnets.clear();
+        for host in self.hosts.values() {
+            self.owners.extend(host.node.addresses().map(|address| (address, host.node.name.clone())));
+            self.subnets.extend(host.lan_links().iter().flat_map(|link| &link.subnets));
+        }
+    }
+}
