@@ -191,6 +191,18 @@ fn the_nodes_own_connections_are_never_steered() {
 }
 
 #[test]
+fn a_late_reply_from_the_entry_node_does_not_make_a_clients_flow_the_nodes_own() {
+    for service in BOTH_FAMILIES {
+        let mut cluster = Cluster::new(service, Some(0), &[1, 0]);
+        assert_eq!(cluster.udp(0, 1).end(), 0);
+        cluster.place(&[0, 1]);
+        assert_eq!(cluster.udp(0, 1).end(), 1);
+        cluster.nodes[0].egress.run(&mut udp(cluster.service, cluster.client(1), 8));
+        assert_eq!(cluster.udp(0, 1).end(), 1);
+    }
+}
+
+#[test]
 fn traffic_is_counted_once_where_it_enters() {
     let cluster = Cluster::new(SERVICE, None, &[1, 1]);
     cluster.connect(0, 0..10);
