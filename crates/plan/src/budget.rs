@@ -13,9 +13,9 @@ use crate::model::{Assignment, Key, Service};
 use crate::topology::Topology;
 
 /// In nftables elements, which are dearer than eBPF's entries. One transaction of this size takes under a second.
-pub const FOR_A_SERVICE: usize = 20_480;
+pub const FOR_A_SERVICE: usize = 21_504;
 pub const FOR_A_NODE: usize = 1 << 20;
-/// How many frontends the controller lets a Service's nodes add up to. That leaves room for 1,024 endpoints.
+/// How many frontends the controller lets a Service's nodes add up to. 1,024 endpoints and source ranges still fit.
 pub(crate) const MOST_FRONTENDS: usize = 4096;
 
 const PER_FRONTEND: usize = 3;

@@ -16,7 +16,7 @@ const AFTERMATH: Duration = Duration::from_secs(3);
 /// The most that the API server accepts.
 const ENDPOINTS_PER_SLICE: usize = 1000;
 
-/// A Service with ClientIP affinity on the six addresses of three nodes.
+/// A Service with ClientIP affinity on the addresses of as many of the three nodes as it may have.
 struct Shape {
     ports: usize,
     endpoints: usize,
@@ -24,7 +24,7 @@ struct Shape {
     deny: bool,
 }
 
-/// A Service may cost 16,384 entries: addresses times ports, plus endpoints, plus the CIDRs that it admits.
+/// The first is within a few hundred elements of the budget for a Service.
 const SHAPES: [Shape; 3] = [
     Shape { ports: 1024, endpoints: 1024, ranges: 1024, deny: false },
     // Inverted, each address of the list leaves 14 CIDRs.
