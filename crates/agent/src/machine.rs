@@ -278,7 +278,9 @@ impl Agent {
         status.version.clone_from(&self.settings.version);
         status.problem = self.nft.problem(now);
         status.findings.extend(self.nft.findings.iter().cloned());
-        let (status, frontends, counters) = (Arc::new(status), plan.frontend_count(), Arc::clone(&self.ebpf.counters));
+        let status = Arc::new(status);
+        let frontends = plan.frontend_count();
+        let counters = Arc::clone(&self.ebpf.counters);
         let published = Some((Arc::clone(&status), frontends, Arc::clone(&counters)));
         if self.published != published {
             self.published = published;

@@ -73,7 +73,8 @@ fn dropping(message: NetfilterMessage) -> Option<DroppingChain> {
         _ => return None,
     };
     let NetfilterMessageInner::NfTables(NfTablesMessage::NewChain(chain)) = message.inner else { return None };
-    let (mut table, mut name, mut forwards, mut drops) = (None, None, false, false);
+    let (mut table, mut name) = (None, None);
+    let (mut forwards, mut drops) = (false, false);
     for attribute in chain.attributes {
         match attribute {
             ChainAttribute::Table(text) => table = Some(text),

@@ -55,7 +55,11 @@ pub async fn watch() -> io::Result<watch::Receiver<Links>> {
             match dump(&handle).await {
                 Ok(links) => {
                     stale = false;
-                    sender.send_if_modified(|known| std::mem::replace(known, links) != *known);
+                    sender.send_if_modified(|known| {
+                        let changed = *known != links;
+                        *known = links;
+                        changed
+                    });
                     tokio::time::sleep(PAUSE_BETWEEN_READINGS).await;
                 }
                 Err(error) => {

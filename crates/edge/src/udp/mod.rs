@@ -54,8 +54,9 @@ pub(crate) fn spawn(settings: &Settings, admission: &Arc<Admission>) -> io::Resu
 
 impl Worker {
     fn run(mut self, inbox: &Inbox<Message>) {
-        let (mut events, mut buffer, mut next_housekeeping) =
-            (Events::with_capacity(BATCH), vec![0; LARGEST_DATAGRAM], 0);
+        let mut events = Events::with_capacity(BATCH);
+        let mut buffer = vec![0; LARGEST_DATAGRAM];
+        let mut next_housekeeping = 0;
         loop {
             self.poller.wait(&mut events, (!self.flows.is_empty()).then_some(HOUSEKEEPING_INTERVAL));
             self.now = now();

@@ -247,6 +247,8 @@ fn clsact(link: u32) -> TcMessage {
 
 fn message(link: u32, parent: u32, handle: u32, info: u32) -> TcMessage {
     let mut message = TcMessage::with_index(link.cast_signed());
-    (message.header.parent, message.header.handle, message.header.info) = (parent.into(), handle.into(), info);
+    message.header.parent = parent.into();
+    message.header.handle = handle.into();
+    message.header.info = info;
     message
 }

@@ -20,7 +20,8 @@ pub(super) fn review(context: &Context<'_>, decisions: &mut BTreeMap<Key, Decisi
         if assignment.l2 && assignment.addresses.iter().all(|address| context.lan.holder(*address).is_some()) {
             decision.note(&format!("Warning: {why}"));
         } else {
-            (decision.reason, decision.message) = (Reason::NotAnnounced, why);
+            decision.reason = Reason::NotAnnounced;
+            decision.message = why;
         }
     }
     routing.verdicts().into_iter().map(|(name, verdict)| (name.to_owned(), verdict)).collect()

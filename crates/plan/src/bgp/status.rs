@@ -40,7 +40,8 @@ impl Announced<'_> {
     }
 
     fn routes_through(&self, host: &Host) -> Result<NodeRoutes, Withheld> {
-        let (routing, node, family) = (self.routing, &host.node, Family::of(self.address));
+        let (routing, node) = (self.routing, &host.node);
+        let family = Family::of(self.address);
         let planned = self.by(host)?;
         if let Some(cause) = not_serving(node, routing.view.snapshot) {
             return Err(Withheld::NotServing(cause.to_string()));
