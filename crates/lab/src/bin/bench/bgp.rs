@@ -14,7 +14,7 @@ const OBJECTS: &str = "
 apiVersion: moorlb.io/v1beta1
 kind: AddressPool
 metadata: {name: routed}
-spec: {addresses: [198.18.0.0/16, '2001:db8:f::/112'], announce: [{bgp: {}}]}
+spec: {addresses: [198.19.64.0/18, '2001:db8:f::/112'], announce: [{bgp: {}}]}
 ---
 apiVersion: moorlb.io/v1beta1
 kind: BGPPeer
