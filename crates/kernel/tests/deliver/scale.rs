@@ -2,17 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Subnets};
 use moorlb_kernel::nft;
-use moorlb_net::rules::{BackendGroup, Route, ServiceRules};
+use moorlb_net::rules::ServiceRules;
 use moorlb_net::{Family, Protocol};
 
 use crate::network::Network;
-use crate::support::{
-    address, backends, client, element_count, group, isolated, load, local, route, service, update, vip,
-};
+use crate::support::{address, backends, client, element_count, group, isolated, load, route, service, update, vip};
 
 const AFFINITY: Option<Duration> = Some(Duration::from_secs(10_800));
 
@@ -75,67 +73,4 @@ fn a_large_load_beside_a_busy_neighbour_is_no_damage() {
     assert!(!stage.is_damaged());
     nft::commit("delete element ip6 moorlb frontends { fd00:1::1 . tcp . 7 }").unwrap();
     assert!(stage.is_damaged());
-}
-
-fn timed(work: impl FnOnce()) -> Duration {
-    let start = Instant::now();
-    work();
-    start.elapsed()
-}
-
-#[test]
-#[ignore = "prints timings"]
-fn measure_an_endpoint_change() {
-    let family = Family::V4;
-    let rules = |index: u16, pods: u16| ServiceRules {
-        affinity: AFFINITY.filter(|_| index % 50 == 1),
-        allowed: (index % 10 == 1).then(|| hosts(family, 5).into()),
-        ..service(family, [index + 1], group(backends(family, index * 4..index * 4 + pods)))
-    };
-    for count in [50, 5000, 50, 5000] {
-        let mut stage = isolated();
-        let loading = timed(|| load(&mut stage, (0..count).map(|index| rules(index, 3))));
-        let mut times: Vec<_> = (0..101).map(|step| timed(|| update(&mut stage, 0, rules(0, 4 - step % 2)))).collect();
-        times.sort_unstable();
-        println!("{count} Services: load {loading:?}, endpoint change {:?}", times[50]);
-    }
-}
-
-#[test]
-#[ignore = "prints timings"]
-fn measure_large_services() {
-    let family = Family::V6;
-    let one = || group(backends(family, [1]));
-    let ports = |shift: u16| service(family, shift + 1..shift + 16_384, one());
-    let ranges = |ports, count, shift: u16| ServiceRules {
-        allowed: Some(hosts(family, count + shift.min(1)).into()),
-        ..service(family, 1..=ports, one())
-    };
-    let groups = |count: u16, size: u16, affinity, shift: u16| {
-        let lists = |index| {
-            let inside = local(&backends(family, shift + index * size..shift + (index + 1) * size));
-            let shorter = |by: usize| inside[by.min(inside.len() - 1)..].into();
-            BackendGroup { outside: shorter(1), local: shorter(2), inside, ..BackendGroup::default() }
-        };
-        let routes = (0..count).map(|index| Route { group: index.into(), ..route(vip(family), Protocol::Tcp, index) });
-        let groups = (0..count).map(lists).collect();
-        ServiceRules { routes: routes.collect(), groups, affinity, ..ServiceRules::default() }
-    };
-    let cases: [(&str, &dyn Fn(u16) -> ServiceRules); 8] = [
-        ("40 ports, 1,000 ranges", &|shift| ranges(40, 1000, shift)),
-        ("16,383 ranges", &|shift| ranges(1, 16_381, shift)),
-        ("16,383 ports", &ports),
-        ("8,191 ports", &|shift| service(family, shift + 1..shift + 8192, one())),
-        ("16 groups of 1,023 in three lists", &|shift| groups(16, 1023, None, shift)),
-        ("the same with affinity", &|shift| groups(16, 1023, AFFINITY, shift)),
-        ("4 groups of 1,023 with affinity", &|shift| groups(4, 1023, AFFINITY, shift)),
-        ("21 groups of 4 with affinity", &|shift| groups(21, 4, AFFINITY, shift)),
-    ];
-    for (name, rules) in cases {
-        let mut stage = isolated();
-        load(&mut stage, []);
-        let steps = [Some(rules(0)), Some(rules(20_000)), None];
-        let [add, replace, remove] = steps.map(|rules| timed(|| update(&mut stage, 0, rules)));
-        println!("{name}: add {add:?}, replace {replace:?}, remove {remove:?}");
-    }
 }
