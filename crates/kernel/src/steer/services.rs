@@ -18,8 +18,8 @@ use super::usage::{Usage, Use};
 
 pub(super) struct ServiceMaps {
     pub(super) frontends: Mirror<FrontendKey, FrontendValue>,
-    /// The keys of `frontends`, by Service.
-    owned: BTreeMap<ServiceId, BTreeSet<FrontendKey>>,
+    /// The keys of `frontends`, each with its Service. A set for each Service would take five times the room.
+    owned: BTreeSet<(ServiceId, FrontendKey)>,
     pub(super) tables: Shared<u64, Table>,
     pub(super) ranges: Shared<RangeKey, u8>,
     pub(super) pod_sets: Shared<u64, PodSet>,
@@ -53,7 +53,7 @@ impl ServiceMaps {
         let counters = take(maps, "moorlb_counts_1")?;
         let mut maps = Self {
             frontends: Mirror::new(take(maps, "moorlb_fronts_1")?)?,
-            owned: BTreeMap::new(),
+            owned: BTreeSet::new(),
             tables: Shared::new(take(maps, "moorlb_tables_1")?, |key| *key)?,
             ranges: Shared::new(take(maps, "moorlb_ranges_1")?, |key: &RangeKey| key.ranges.into())?,
             pod_sets: Shared::new(take(maps, "moorlb_sets_1")?, |key| *key)?,
@@ -95,7 +95,7 @@ impl ServiceMaps {
     ) -> Result<BTreeSet<ServiceId>, MapError> {
         let mut affected: BTreeSet<_> = services.iter().map(|(id, _)| *id).collect();
         if scope == Scope::All {
-            affected.extend(self.owned.keys().chain(&self.counted));
+            affected.extend(self.owned.iter().map(|(id, _)| id).chain(&self.counted));
         }
         let mut steered: Vec<_> = services.iter().filter_map(|(id, rules)| Some((*id, (*rules)?))).collect();
         steered.retain(|(_, rules)| keys_of(rules).next().is_some());
@@ -103,7 +103,7 @@ impl ServiceMaps {
 
         // A frontend that moves to another Service stays in the map, with its history.
         let wanted: BTreeSet<_> = steered.iter().flat_map(|(_, rules)| keys_of(rules)).collect();
-        let present: BTreeSet<_> = affected.iter().filter_map(|id| self.owned.get(id)).flatten().copied().collect();
+        let present: BTreeSet<_> = affected.iter().flat_map(|id| self.keys_owned_by(*id)).collect();
         for key in present.union(&wanted) {
             self.release(key);
         }
@@ -186,19 +186,19 @@ impl ServiceMaps {
         self.tables.store(choice.key, kind, std::iter::once_with(|| (choice.key, choice.table())))
     }
 
+    fn keys_owned_by(&self, service: ServiceId) -> impl Iterator<Item = FrontendKey> {
+        let least = FrontendKey { address: [0; 16], port: [0; 2], protocol: 0, zero: [0; 5] };
+        self.owned.range((service, least)..).take_while(move |(owner, _)| *owner == service).map(|(_, key)| *key)
+    }
+
     fn acquire(&mut self, key: FrontendKey, value: &FrontendValue) {
-        self.owned.entry(ServiceId(value.service)).or_default().insert(key);
+        self.owned.insert((ServiceId(value.service), key));
         self.count_references(value, Usage::acquire);
     }
 
     fn release(&mut self, key: &FrontendKey) {
         let Some(value) = self.frontends.known.get(key).copied() else { return };
-        let service = ServiceId(value.service);
-        let owned = self.owned.entry(service).or_default();
-        owned.remove(key);
-        if owned.is_empty() {
-            self.owned.remove(&service);
-        }
+        self.owned.remove(&(ServiceId(value.service), *key));
         self.count_references(&value, Usage::release);
     }
 
