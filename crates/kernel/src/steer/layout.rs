@@ -22,6 +22,8 @@ pub(super) const NO_EGRESS_HOOK: u32 = 2;
 
 /// The state of a flow, from `bpf/memory.h`.
 pub(super) const CLOSED: u32 = 2;
+/// The bits of a state that hold sequence numbers.
+pub(super) const POSITION: u32 = 0xffff << 14;
 
 pub(super) const GENERATIONS: usize = 8;
 pub(super) const BUCKETS: usize = 3001;

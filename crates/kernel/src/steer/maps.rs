@@ -11,7 +11,9 @@ use moorlb_net::rules::Neighbors;
 use moorlb_net::{Mac, NodeId, Peer};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::layout::{ALIVE, AnswerKey, CLOSED, NO_EGRESS_HOOK, PeerKey, PeerValue, SenderKey, Settings, TICK_SHIFT};
+use super::layout::{
+    ALIVE, AnswerKey, CLOSED, NO_EGRESS_HOOK, POSITION, PeerKey, PeerValue, SenderKey, Settings, TICK_SHIFT,
+};
 use super::object;
 
 pub(super) type ByName = std::collections::HashMap<String, MapData>;
@@ -94,7 +96,8 @@ impl Maps {
         let mut count = 0;
         object::read_rows(&self.flows, |row| {
             let flows = row.until.iter().zip(&row.flows);
-            count += flows.filter(|(until, flow)| i64::from(**until) >= now && flow.state != CLOSED).count();
+            count +=
+                flows.filter(|(until, flow)| i64::from(**until) >= now && flow.state & !POSITION != CLOSED).count();
         })?;
         Ok(count)
     }

@@ -23,7 +23,7 @@ impl Cluster {
     /// Sends node 0 the same segments from each of many addresses.
     fn flood(&self, sources: std::ops::Range<u32>, segments: &[(&str, u32)]) {
         let frames: Vec<_> =
-            segments.iter().map(|(flags, ack)| segment(self.client(0), self.service, flags, *ack)).collect();
+            segments.iter().map(|(flags, ack)| segment(self.client(0), self.service, flags, 1, *ack)).collect();
         for source in sources {
             for frame in &frames {
                 let mut frame = frame.clone();
@@ -34,7 +34,7 @@ impl Cluster {
     }
 
     fn acknowledge(&self, client: u32, flags: &str, acknowledged: u32) -> usize {
-        self.send(0, segment(self.client(client), self.service, flags, acknowledged)).end()
+        self.send(0, segment(self.client(client), self.service, flags, 1, acknowledged)).end()
     }
 }
 

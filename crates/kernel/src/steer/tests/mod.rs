@@ -5,6 +5,7 @@ mod attachment;
 mod flows;
 mod memory;
 mod packets;
+mod reuse;
 mod services;
 mod wire;
 
@@ -204,11 +205,11 @@ fn ip(from: IpAddr, to: IpAddr) -> PacketBuilderStep<etherparse::IpHeaders> {
 }
 
 fn tcp(from: SocketAddr, to: SocketAddr, flags: &str) -> Vec<u8> {
-    segment(from, to, flags, 0)
+    segment(from, to, flags, 1, 0)
 }
 
-fn segment(from: SocketAddr, to: SocketAddr, flags: &str, acknowledged: u32) -> Vec<u8> {
-    let mut header = etherparse::TcpHeader::new(from.port(), to.port(), 1, 1000);
+fn segment(from: SocketAddr, to: SocketAddr, flags: &str, sequence: u32, acknowledged: u32) -> Vec<u8> {
+    let mut header = etherparse::TcpHeader::new(from.port(), to.port(), sequence, 1000);
     header.acknowledgment_number = acknowledged;
     [header.syn, header.fin, header.rst, header.ack] = ['S', 'F', 'R', '.'].map(|flag| flags.contains(flag));
     let mut frame = Vec::new();
