@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use moorlb_net::{Family, Frontend, Port, Protocol};
 use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkSerializable, Nla};
-use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple};
+use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
@@ -14,6 +14,7 @@ use crate::netlink::Netlink;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
+const CTA_STATUS_MASK: u16 = 26;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_FILTER_F_CTA_PROTO_NUM: u32 = 1 << 3;
 
@@ -32,11 +33,25 @@ impl Flow {
     }
 }
 
-pub(crate) fn delete(family: Family, protocol: Protocol, is_stale: impl Fn(&Flow) -> bool) -> io::Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Among {
+    All,
+    /// Flows that have seen no reply.
+    Unanswered,
+}
+
+pub(crate) fn delete(
+    family: Family,
+    protocol: Protocol,
+    among: Among,
+    is_stale: impl Fn(&Flow) -> bool,
+) -> io::Result<()> {
     let mut netlink = Netlink::open(NETLINK_NETFILTER)?;
     let mut stale = Vec::new();
-    netlink.dump(Listing::of(family, protocol), |entry: NetfilterMessage| {
+    netlink.dump(Listing::of(family, protocol, among), |entry: NetfilterMessage| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = entry.inner
+            // Before Linux 5.15 the kernel lists the answered ones too.
+            && (among == Among::All || attributes.iter().any(says_unanswered))
             && flow(&attributes, protocol).is_some_and(|flow| is_stale(&flow))
         {
             // These name one entry. A request without the tuple would empty the table.
@@ -56,29 +71,36 @@ pub(crate) fn delete(family: Family, protocol: Protocol, is_stale: impl Fn(&Flow
     Ok(())
 }
 
+fn says_unanswered(attribute: &ConntrackAttribute) -> bool {
+    matches!(attribute, ConntrackAttribute::CtaStatus(status) if !status.contains(Status::SeenReply))
+}
+
 fn message(family: Family, inner: ConntrackMessage) -> NetfilterMessage {
     let family = if family == Family::V4 { NetfilterProtoFamily::IPv4 } else { NetfilterProtoFamily::IPv6 };
     NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), inner)
 }
 
-/// Asks for one protocol's flows alone. A busy node tracks hundreds of thousands of TCP connections, and the agent
-/// does nothing else while it reads.
+/// Asks for no more flows than are needed. A busy node tracks hundreds of thousands of TCP connections, and no rule
+/// changes while the agent reads.
 struct Listing {
     request: NetfilterMessage,
-    /// The codec has no such attribute, and cannot mark one that it does not know as nested.
-    filter: DefaultNla,
+    /// The codec has no such attributes, and cannot mark one that it does not know as nested.
+    filters: Vec<DefaultNla>,
 }
 
 impl Listing {
-    fn of(family: Family, protocol: Protocol) -> Self {
+    fn of(family: Family, protocol: Protocol, among: Among) -> Self {
         let tuple = vec![Tuple::Proto(vec![ProtoTuple::Protocol(protocol.number().into())])];
         let compared = DefaultNla::new(CTA_FILTER_ORIG_FLAGS, CTA_FILTER_F_CTA_PROTO_NUM.to_ne_bytes().into());
         let mut filter = vec![0; compared.buffer_len()];
         compared.emit(&mut filter);
-        Self {
-            request: message(family, ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)])),
-            filter: DefaultNla::new(CTA_FILTER | NLA_F_NESTED, filter),
+        let mut values = vec![ConntrackAttribute::CtaTupleOrig(tuple)];
+        let mut filters = vec![DefaultNla::new(CTA_FILTER | NLA_F_NESTED, filter)];
+        if among == Among::Unanswered {
+            values.push(ConntrackAttribute::CtaStatus(Status::empty()));
+            filters.push(DefaultNla::new(CTA_STATUS_MASK, Status::SeenReply.bits().to_be_bytes().into()));
         }
+        Self { request: message(family, ConntrackMessage::Get(values)), filters }
     }
 }
 
@@ -88,13 +110,13 @@ impl NetlinkSerializable for Listing {
     }
 
     fn buffer_len(&self) -> usize {
-        NetlinkSerializable::buffer_len(&self.request) + self.filter.buffer_len()
+        NetlinkSerializable::buffer_len(&self.request) + self.filters.as_slice().buffer_len()
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
-        let (request, filter) = buffer.split_at_mut(NetlinkSerializable::buffer_len(&self.request));
+        let (request, filters) = buffer.split_at_mut(NetlinkSerializable::buffer_len(&self.request));
         self.request.serialize(request);
-        self.filter.emit(filter);
+        self.filters.as_slice().emit(filters);
     }
 }
 
@@ -144,7 +166,7 @@ mod tests {
     use crate::isolation::in_namespace;
 
     #[test]
-    fn the_kernel_lists_only_the_protocol_that_is_asked_for() {
+    fn the_kernel_lists_only_the_flows_that_are_asked_for() {
         in_namespace(|| {
             assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
             crate::nft::commit("table inet track { chain c { type filter hook output priority 0; ct state new; }; }")
@@ -153,13 +175,14 @@ mod tests {
                 let _listener = TcpListener::bind(address).unwrap();
                 let _streams = [(); 3].map(|()| TcpStream::connect(address).unwrap());
                 UdpSocket::bind(address).unwrap().send_to(b"?", address).unwrap();
-                let count = |protocol| {
+                let count = |(protocol, among)| {
                     let mut count = 0;
                     let mut netlink = Netlink::open(NETLINK_NETFILTER).unwrap();
-                    netlink.dump(Listing::of(family, protocol), |_: NetfilterMessage| count += 1).unwrap();
+                    netlink.dump(Listing::of(family, protocol, among), |_: NetfilterMessage| count += 1).unwrap();
                     count
                 };
-                assert_eq!([Protocol::Udp, Protocol::Tcp].map(count), [1, 3], "{family:?}");
+                let both = |among| [(Protocol::Udp, among), (Protocol::Tcp, among)].map(count);
+                assert_eq!([Among::All, Among::Unanswered].map(both), [[1, 3], [1, 0]], "{family:?}");
             }
         });
     }

@@ -1,6 +1,7 @@
 //! Which tracked flows a change of rules leaves pointing at the wrong place.
 //!
-//! TCP and SCTP are left out: a connection to a pod that is gone ends by itself, and the next one starts afresh.
+//! A TCP or SCTP connection that has been answered is left alone, since a pod that is no longer ready may still serve it.
+//! One that has not would take its retries, and later connections from its port, to where nothing answers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,9 +11,9 @@ use std::sync::Arc;
 use moorlb_net::rules::{BackendGroup, ServiceRules};
 use moorlb_net::{Family, Frontend, Protocol};
 
-use crate::conntrack::{self, Flow};
+use crate::conntrack::{self, Among, Flow};
 
-/// UDP frontends whose flows must be looked at. They are kept until a flush succeeds.
+/// Frontends whose flows must be looked at. They are kept until a flush succeeds.
 #[derive(Default)]
 pub(super) struct Suspects(BTreeMap<Frontend, Suspect>);
 
@@ -27,7 +28,7 @@ struct Suspect {
 impl Suspects {
     /// Notes frontends that are leaving the tables, if only to come back by [`Self::arrive`].
     pub(super) fn leave(&mut self, frontends: impl IntoIterator<Item = Frontend>, was_ours: bool) {
-        for frontend in frontends.into_iter().filter(is_udp) {
+        for frontend in frontends {
             let suspect = self.0.entry(frontend).or_default();
             suspect.was_ours |= was_ours;
             suspect.rules = None;
@@ -39,18 +40,22 @@ impl Suspects {
     }
 
     pub(super) fn arrive(&mut self, rules: &Arc<ServiceRules>) {
-        for frontend in rules.routes.iter().map(|route| route.frontend).filter(is_udp) {
+        for frontend in rules.routes.iter().map(|route| route.frontend) {
             self.0.entry(frontend).or_default().rules = Some(Arc::clone(rules));
         }
     }
 
-    pub(super) fn flush(&mut self) -> io::Result<()> {
-        for family in self.0.keys().map(|frontend| Family::of(frontend.address)).collect::<BTreeSet<_>>() {
-            conntrack::delete(family, Protocol::Udp, |flow| {
+    pub(super) fn flush(&mut self, protocols: &[Protocol]) -> io::Result<()> {
+        let is_due = |frontend: &Frontend| protocols.contains(&frontend.port.protocol);
+        let kind = |frontend: &Frontend| (Family::of(frontend.address), frontend.port.protocol);
+        let kinds: BTreeSet<_> = self.0.keys().filter(|frontend| is_due(frontend)).map(kind).collect();
+        for (family, protocol) in kinds {
+            let among = if protocol == Protocol::Udp { Among::All } else { Among::Unanswered };
+            conntrack::delete(family, protocol, among, |flow| {
                 self.0.get(&flow.frontend).is_some_and(|one| is_stale(flow, one.was_ours, one.rules.as_deref()))
             })?;
         }
-        self.0.clear();
+        self.0.retain(|frontend, _| !is_due(frontend));
         Ok(())
     }
 }
@@ -64,10 +69,6 @@ pub(super) fn keep_the_same(old: &ServiceRules, new: &ServiceRules) -> bool {
         && old.delegated == new.delegated
         && old.groups.len() == new.groups.len()
         && old.groups.iter().zip(&new.groups).all(has_the_same)
-}
-
-fn is_udp(frontend: &Frontend) -> bool {
-    frontend.port.protocol == Protocol::Udp
 }
 
 fn is_stale(flow: &Flow, was_ours: bool, rules: Option<&ServiceRules>) -> bool {

@@ -14,6 +14,7 @@ mod tables;
 
 use std::time::Duration;
 
+use moorlb_net::Protocol;
 use moorlb_net::rules::{NodeRules, RuleChanges, Services};
 
 use self::elements::Elements;
@@ -71,7 +72,7 @@ impl Deliver {
             outcome => outcome?,
         }
         self.is_loaded = true;
-        self.flush();
+        self.flush_only(&[Protocol::Udp]);
         Ok(())
     }
 
@@ -85,7 +86,7 @@ impl Deliver {
         if !script.is_empty() {
             self.monitor.commit(&script).inspect_err(|_| self.is_loaded = false)?;
         }
-        self.flush();
+        self.flush_only(&[Protocol::Udp]);
         Ok(())
     }
 
@@ -96,13 +97,17 @@ impl Deliver {
     }
 
     /// Whether someone else may have changed the tables since the last load, or since [`Self::open`] without one.
-    ///
-    /// Also tries again to delete stale UDP flows, if that has failed.
     pub fn is_damaged(&mut self) -> bool {
-        if self.is_loaded {
-            self.flush();
-        }
         self.monitor.is_tampered()
+    }
+
+    /// Deletes the tracked flows that changes have left stale. A change does that itself only for UDP.
+    ///
+    /// The others wait for this call, so that a handshake under way can end and many changes share one search.
+    pub fn flush(&mut self) {
+        if self.is_loaded {
+            self.flush_only(&Protocol::ALL);
+        }
     }
 
     /// Asks again if the kernel lacked something, whose module may have been installed since. True calls for a load.
@@ -155,12 +160,12 @@ impl Deliver {
         }
     }
 
-    fn flush(&mut self) {
-        let outcome = self.suspects.flush();
+    fn flush_only(&mut self, protocols: &[Protocol]) {
+        let outcome = self.suspects.flush(protocols);
         if let Err(error) = &outcome
             && !self.cannot_flush
         {
-            tracing::warn!(%error, "cannot delete stale UDP flows; trying again");
+            tracing::warn!(%error, "cannot delete stale flows; trying again");
         }
         self.cannot_flush = outcome.is_err();
     }
@@ -178,5 +183,5 @@ pub fn remove() -> Result<(), Error> {
         }
         suspects.leave(left.into_iter().flatten(), true);
     }
-    Ok(suspects.flush()?)
+    Ok(suspects.flush(&Protocol::ALL)?)
 }

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod affinity;
+mod handshakes;
 mod network;
 mod scale;
 mod support;

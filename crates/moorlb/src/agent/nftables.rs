@@ -26,6 +26,7 @@ fn attempt(deliver: &mut Deliver, job: NftJob) -> Result<NftReply, nft::Error> {
             if deliver.is_damaged() {
                 return Ok(NftReply::Damaged);
             }
+            deliver.flush();
             if resurvey && deliver.resurvey()? {
                 return Ok(NftReply::Outdated);
             }
