@@ -20,7 +20,6 @@ pub(super) fn no_connection_is_refused_while_pods_change_readiness(lab: &Lab) {
     let load = |target: SocketAddr| {
         let dial = lab.client().dial(target).timeout(TIMEOUT);
         let mut outcomes = Vec::new();
-        // Fewer than the client has ports, so that none is used twice.
         while !done.load(Relaxed) && outcomes.len() < 10_000 {
             outcomes.push(dial.fetch_tcp().map(drop).map_err(|failure| (target, failure)));
             sleep(Duration::from_millis(3));
