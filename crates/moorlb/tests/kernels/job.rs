@@ -56,6 +56,28 @@ pub(crate) fn a_floating_address_fails_over_to_the_guest_with_its_connections(la
     assert_eq!(outcome, Ok(()));
 }
 
+/// Kernels differ in which of conntrack's flows they list.
+pub(crate) fn only_an_unanswered_connection_leaves_a_removed_pod(lab: &Lab) {
+    let (service, old) = app(lab, "leaving", 8005, guest(lab));
+    says(&service.apply(), "Forwarding is direct:");
+    let target = SocketAddr::from((guest(lab).addresses().v4, 8005));
+    sees_the_client(lab, target, &old);
+    let dial = lab.outside().dial(target).timeout(TIMEOUT);
+    let answered = dial.tcp().unwrap();
+
+    let new = lab.pod("successor", "leaving", guest(lab)).port(TARGET).unready().start();
+    old.sh("nft 'table ip deaf { chain c { type filter hook input priority 0; tcp flags syn counter drop; }; }'");
+    let unanswered = std::thread::scope(|scope| {
+        let unanswered = scope.spawn(|| dial.fetch_tcp());
+        in_time("the SYN is lost", || !old.sh("nft list table ip deaf").contains("packets 0 "));
+        new.set_ready(true);
+        old.set_ready(false);
+        unanswered.join().unwrap()
+    });
+    assert_eq!(unanswered.unwrap().server, new.name());
+    assert_eq!(answered.echo(1000), Ok(()));
+}
+
 pub(crate) fn offloads_are_on(lab: &Lab) {
     let features = guest(lab).sh("ethtool --show-features eth0");
     for feature in ["tx-checksumming", "tcp-segmentation-offload", "generic-receive-offload"] {

@@ -15,7 +15,14 @@ fn main_job(guest: Guest, more: &[Case]) {
 }
 
 fn on_virtio(series: &'static str) {
-    main_job(Guest::kernel(series), cases![job::offloads_are_on, sctp::an_association_carries_data_or_is_refused]);
+    main_job(
+        Guest::kernel(series),
+        cases![
+            job::offloads_are_on,
+            job::only_an_unanswered_connection_leaves_a_removed_pod,
+            sctp::an_association_carries_data_or_is_refused
+        ],
+    );
 }
 
 #[test]
