@@ -13,7 +13,7 @@ const CLIENTS: u16 = 40;
 type Choices = BTreeMap<(u16, SocketAddr), String>;
 
 /// Clients that no node has seen.
-fn new_clients() -> Range<u16> {
+pub(super) fn new_clients() -> Range<u16> {
     static NEXT: AtomicU16 = AtomicU16::new(1);
     let first = NEXT.fetch_add(CLIENTS, Relaxed);
     first..first + CLIENTS

@@ -72,18 +72,14 @@ pub(super) fn affinity_keeps_a_client_on_one_pod_through_every_node(lab: &Lab) {
     let targets = direct(&web, 3);
     reaches(lab, &targets, &pods);
     web.patch(json!({"spec": {"sessionAffinity": "ClientIP"}}));
-    let sources: Vec<_> = (200..224).map(|number| lab.lan().addresses(number).v4).collect();
-    let each = |verb| sources.iter().map(|ip| format!("address {verb} {ip}/24 dev eth0\n")).collect::<String>();
-    lab.client().ip(&each("add"));
-    let _restore = Finally(|| drop(lab.client().ip(&each("delete"))));
+    // New clients for each try: one that came while only some nodes had affinity keeps a different pod at each.
     let used = eventually("each client keeps to one pod", || {
-        let pod_of = |source: &IpAddr| {
-            let fetch =
-                |target: &SocketAddr| lab.client().dial(*target).source((*source, 0)).fetch_tcp().unwrap().server;
+        let pod_of = |client| {
+            let fetch = |target: &SocketAddr| lab.dial_as(client, *target).timeout(TIMEOUT).fetch_tcp().unwrap().server;
             let pods: BTreeSet<_> = targets.iter().cycle().take(9).map(fetch).collect();
             equal(pods.len(), 1).map(|()| pods)
         };
-        sources.iter().map(pod_of).collect::<Result<BTreeSet<_>, _>>()
+        affinity::new_clients().map(pod_of).collect::<Result<BTreeSet<_>, _>>()
     });
     assert!(used.len() >= 3, "the clients are not spread: {used:?}");
 }
