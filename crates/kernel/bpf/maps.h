@@ -15,9 +15,10 @@
 // Where a flow goes: one of these, or another node's id.
 enum {
     NOWHERE,
-    LOCAL, // to a pod on this node
-    NAT,   // wherever nftables sends it, with SNAT if need be
-    HOST,  // not a Service's flow but one of this node's own connections
+    LOCAL,    // to a pod on this node
+    NAT,      // wherever nftables sends it, with SNAT if need be
+    HOST,     // not a Service's flow but one of this node's own connections
+    UNCHOSEN, // began while the program knew of no pod; nftables refuses it, unless it knows of one
     FIRST_PEER = 16,
 };
 

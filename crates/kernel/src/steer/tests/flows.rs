@@ -214,3 +214,27 @@ fn traffic_is_counted_once_where_it_enters() {
     assert_eq!(cluster.nodes[0].traffic(), BTreeMap::from([(ID, expected)]));
     assert_eq!(cluster.nodes[1].traffic(), BTreeMap::new());
 }
+
+/// nftables learns of a Service's first pod before the program does, and forgets its last pod later.
+#[test]
+fn a_connection_that_nftables_took_while_the_program_knew_no_pod_stays() {
+    for home in [None, Some(0)] {
+        let mut cluster = Cluster::new(SERVICE, home, &[0, 1]);
+        // The second client has used its port before.
+        cluster.connect(0, 1..2);
+        cluster.tcp(0, 1, "R");
+        cluster.tell(0, &[0, 0]);
+        assert_eq!([0, 1].map(|client| cluster.tcp(0, client, "S").path), [[0], [0]]);
+        cluster.tell(0, &[0, 1]);
+        assert_eq!(cluster.ends(0, 2), [0, 0], "{home:?}");
+    }
+}
+
+#[test]
+fn a_udp_flow_that_nftables_took_while_the_program_knew_no_pod_is_steered_later() {
+    let mut cluster = Cluster::new(SERVICE, Some(0), &[0, 0]);
+    assert_eq!(cluster.udp(0, 1).end(), 0);
+    cluster.nodes[0].egress.run(&mut udp(cluster.service, cluster.client(1), 8));
+    cluster.place(&[0, 1]);
+    assert_eq!(cluster.udp(0, 1).end(), 1);
+}
