@@ -17,7 +17,9 @@ INLINE u32 position(const struct segment *segment) {
 }
 
 // Compares the low bytes, which wrap around.
-INLINE u64 is_far(u32 one, u32 other) { return is_negative(2 * FURTHEST_JUMP - (u64)(u8)(one - other + FURTHEST_JUMP)); }
+INLINE u64 is_far(u32 one, u32 other) {
+    return is_negative(2 * FURTHEST_JUMP - (u64)(u8)(one - other + FURTHEST_JUMP));
+}
 
 // Whether the segment cannot belong to the connection. A reset need not have an acknowledgement number to tell by.
 INLINE u64 is_foreign(const struct segment *segment, u32 state) {

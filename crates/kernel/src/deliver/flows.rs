@@ -1,7 +1,7 @@
 //! Which tracked flows a change of rules leaves pointing at the wrong place.
 //!
-//! A TCP or SCTP connection that has been answered is left alone, since a pod that is no longer ready may still serve it.
-//! One that has not would take its retries, and later connections from its port, to where nothing answers.
+//! An answered TCP or SCTP connection is left alone, since a pod that is no longer ready may still serve it.
+//! An unanswered one would take its retries, and later connections from its port, to where nothing answers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
