@@ -103,7 +103,7 @@ impl Deliver {
 
     /// Deletes the tracked flows that changes have left stale. A change does that itself only for UDP.
     ///
-    /// The others wait for this call, so that a handshake under way can end and many changes share one search.
+    /// The others wait for this call, so that many changes share one search of the TCP connections.
     pub fn flush(&mut self) {
         if self.is_loaded {
             self.flush_only(&Protocol::ALL);
