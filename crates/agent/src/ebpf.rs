@@ -1,6 +1,6 @@
 //! The eBPF program's life: loading it, probing with it, and doing without it.
 //!
-//! Whatever goes wrong here costs only the direct path. The program is taken off, and nftables forwards alone.
+//! Whatever goes wrong here costs only the direct path and the tunnel. The program is taken off, and nftables forwards alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use moorlb_announce::Time;
 use moorlb_announce::health::PathProber;
 use moorlb_api::steer::ServiceTraffic;
-use moorlb_net::Throttle;
+use moorlb_net::{Throttle, tunnel};
 use moorlb_net::health::{Hop, ProbeTargets, Seen, Verdict, Verdicts};
 use moorlb_net::rules::{Neighbors, Outcome, RuleChanges, ServiceId, Services, Traffic};
 use moorlb_plan::Snapshot;
@@ -17,6 +17,7 @@ use moorlb_plan::model::Service;
 use moorlb_plan::node::{NodePlan, Observations};
 use moorlb_plan::service::id_of;
 
+use crate::entries::Entries;
 use crate::message::{Command, Counters, EbpfError, EbpfJob, EbpfReply, PathCounters};
 use crate::strays::Strays;
 use crate::timer::Timer;
@@ -56,6 +57,7 @@ pub(crate) struct Ebpf {
     /// Set while a path has no verdict.
     first_verdict_timeout: Option<Timer>,
     strays: Strays,
+    entries: Entries,
     paths: PathCounters,
     pub(crate) counters: Arc<Counters>,
     opening: Timer,
@@ -76,6 +78,7 @@ impl Ebpf {
             prober: PathProber::default(),
             first_verdict_timeout: None,
             strays: Strays::default(),
+            entries: Entries::default(),
             paths: PathCounters::default(),
             counters: Arc::default(),
             opening: Timer::default(),
@@ -139,7 +142,12 @@ impl Ebpf {
     fn share_verdicts(&self, observations: &mut Observations) {
         if observations.verdicts != *self.prober.verdicts() {
             for (path, verdict) in self.prober.verdicts() {
-                if observations.verdicts.get(path).is_some_and(|before| before != verdict) {
+                if observations.verdicts.get(path).is_none_or(|before| before == verdict) {
+                    continue;
+                }
+                if path.is_tunnel() {
+                    tracing::info!(to = path.node, ?verdict, "a tunnel has changed");
+                } else {
                     tracing::info!(to = path.node, link = path.link, family = %path.family, ?verdict, "a direct path has changed");
                 }
             }
@@ -174,7 +182,7 @@ impl Ebpf {
             self.update(plan, RuleChanges::new(), commands);
         } else if self.renewal.fires(now, RENEW_EVERY) {
             self.run(EbpfJob::Renew { repair: self.is_loaded() }, commands);
-        } else if !self.neighbors.peers.is_empty() && self.watching.fires(now, WATCH_EVERY) {
+        } else if self.has_peers() && self.watching.fires(now, WATCH_EVERY) {
             self.run(EbpfJob::Watch, commands);
         } else if self.prober.next_deadline().is_some_and(|deadline| deadline <= now) {
             self.run(EbpfJob::ReadAnswers, commands);
@@ -183,6 +191,10 @@ impl Ebpf {
             self.counting = Timer::at(now + pause.max(SHORTEST_COUNTING_PAUSE));
             self.run(EbpfJob::Count, commands);
         }
+    }
+
+    fn has_peers(&self) -> bool {
+        !self.neighbors.peers.is_empty() || self.neighbors.tunnel.is_some()
     }
 
     fn run(&mut self, job: EbpfJob, commands: &mut Vec<Command>) {
@@ -213,10 +225,10 @@ impl Ebpf {
                 self.share_verdicts(observations);
             }
             Ok(EbpfReply::Seen(traffic)) => self.watch(&traffic, observations, now),
-            Ok(EbpfReply::Counted { preceding_programs, traffic, flow_table_fill }) => {
+            Ok(EbpfReply::Counted { preceding_programs, traffic, flow_table_fill, dropped }) => {
                 observations.preceding_programs = preceding_programs;
                 let (traffic, paths) = (by_service(&traffic, snapshot), self.count_paths());
-                self.counters = Arc::new(Counters { traffic, flow_table_fill: Some(flow_table_fill), paths });
+                self.counters = Arc::new(Counters { traffic, flow_table_fill: Some(flow_table_fill), paths, dropped });
             }
             Err(error) => self.fail(error, observations, now, commands),
         }
@@ -225,7 +237,8 @@ impl Ebpf {
     fn watch(&mut self, traffic: &BTreeMap<Hop, Seen>, observations: &mut Observations, now: Time) {
         self.prober.watch(traffic, now);
         observations.routed_elsewhere = self.strays.follow(traffic, now);
-        for seen in traffic.values() {
+        observations.tunnel.entries = self.entries.follow(traffic, now);
+        for (_, seen) in traffic.iter().filter(|(hop, _)| hop.link != tunnel::INDEX) {
             self.paths.opened += u64::from(seen.opened);
             self.paths.completed += u64::from(seen.completed);
             self.paths.strayed += u64::from(seen.strayed.count);
@@ -233,8 +246,13 @@ impl Ebpf {
     }
 
     fn count_paths(&self) -> PathCounters {
-        let count = |wanted| (wanted, self.prober.verdicts().values().filter(|verdict| **verdict == wanted).count());
-        PathCounters { verdicts: Verdict::ALL.map(count).into(), probing: self.prober.totals().clone(), ..self.paths }
+        let mut verdicts = BTreeMap::new();
+        verdicts.extend(Verdict::OF_DIRECT.map(|verdict| ((false, verdict), 0)));
+        verdicts.extend(Verdict::OF_TUNNEL.map(|verdict| ((true, verdict), 0)));
+        for (path, verdict) in self.prober.verdicts() {
+            *verdicts.entry((path.is_tunnel(), *verdict)).or_default() += 1;
+        }
+        PathCounters { verdicts, probing: self.prober.totals().clone(), ..self.paths }
     }
 
     fn observe(&mut self, outcome: Outcome, snapshot: &Snapshot, observations: &mut Observations, now: Time) {
@@ -243,6 +261,10 @@ impl Ebpf {
         {
             tracing::warn!(link, error, "no direct return on one link; trying again");
         }
+        if outcome.tunnel_faults != observations.tunnel.faults {
+            outcome.tunnel_faults.values().for_each(|error| tracing::warn!(error, "the tunnel is not set up; trying again"));
+        }
+        observations.tunnel.faults = outcome.tunnel_faults;
         observations.failed_links = outcome.failed_links;
         observations.without_egress_hook = outcome.without_egress_hook;
         if !outcome.full.is_empty() {

@@ -65,7 +65,7 @@ fn bridge(old: &BackendGroup, new: &BackendGroup, names_pods: bool) -> BackendGr
 fn hands_over_without_nat(group: &BackendGroup) -> bool {
     let Some(spread) = group.spread.as_ref().filter(|spread| spread.relays) else { return false };
     let takes = |path| spread.shares.iter().any(|share| share.path == path && share.weight > 0);
-    takes(Path::Direct) && !takes(Path::Nat)
+    (takes(Path::Direct) || takes(Path::Tunnel)) && !takes(Path::Nat)
 }
 
 fn union(old: &[Backend], new: &[Backend]) -> Arc<[Backend]> {

@@ -4,6 +4,7 @@
 
 mod announcer;
 mod ebpf;
+mod entries;
 mod interim;
 mod link_findings;
 mod machine;

@@ -9,8 +9,9 @@ use moorlb_api::report::NodeReportStatus;
 use moorlb_net::Throttle;
 use moorlb_net::endpoint::CheckTargets;
 use moorlb_net::health::Fitness;
+use moorlb_net::mark::Marks;
 use moorlb_plan::model::Changes;
-use moorlb_plan::node::{NodePlan, Observations, verdicts_in};
+use moorlb_plan::node::{NodePlan, Observations, TunnelFacts, verdicts_in};
 use moorlb_plan::topology::{describe_failures, failures_in};
 use moorlb_plan::{Snapshot, text};
 
@@ -27,6 +28,8 @@ use crate::timer::Timer;
 /// How often the host's listeners are read. Timers that need not be exact are looked at then.
 const TICK: Duration = Duration::from_millis(500);
 const INSPECT_SET_UP_EVERY: Duration = Duration::from_secs(5);
+/// How long the first plan waits for the secret. A plan without it takes an earlier agent's tunnel down.
+const SECRET_TIMEOUT: Duration = Duration::from_secs(2);
 /// A large snapshot is written less often, so that it takes a hundredth of the time.
 const SAVING: Throttle = Throttle { factor: 100, longest: Duration::from_secs(10) };
 const COST_OF_SAVING_AN_OBJECT: Duration = Duration::from_micros(10);
@@ -41,6 +44,9 @@ pub struct Settings {
     pub expiry: Duration,
     /// Whether direct paths may be probed, and so used.
     pub path_probes: bool,
+    /// 0 turns the tunnel off.
+    pub tunnel_port: u16,
+    pub marks: Marks,
 }
 
 /// Where the snapshot comes from.
@@ -57,6 +63,7 @@ pub struct Agent {
     source: Source,
     has_contact: bool,
     observations: Observations,
+    secret_timeout: Timer,
     /// `None` until there is a snapshot, and the host has been looked at.
     work: Option<Work>,
     nft: Nftables,
@@ -86,7 +93,12 @@ impl Agent {
         Self {
             source: if from_cache { Source::Cache } else { Source::Nothing },
             has_contact: false,
-            observations: Observations { probes_off: !settings.path_probes, ..Observations::default() },
+            observations: Observations {
+                probes_off: !settings.path_probes,
+                tunnel: TunnelFacts { port: settings.tunnel_port, marks: settings.marks, ..TunnelFacts::default() },
+                ..Observations::default()
+            },
+            secret_timeout: Timer::at(now + SECRET_TIMEOUT),
             work: None,
             nft: Nftables::new(settings.expiry, from_cache),
             ebpf: Ebpf::new(from_cache, now),
@@ -156,10 +168,17 @@ impl Agent {
             Event::Timer => {}
             Event::Cluster(changes) => self.follow_cluster(changes, snapshot, commands),
             Event::Contact(has_contact) => self.has_contact = has_contact,
+            Event::Secret(secret) => {
+                let tunnel = &mut self.observations.tunnel;
+                if tunnel.secret.as_ref() != Some(&secret) {
+                    tunnel.former_secret = tunnel.secret.replace(secret);
+                }
+            }
             Event::Host(facts) => {
                 self.is_inspecting = false;
                 self.observations.listeners.clone_from(&facts.listeners);
                 self.observations.mark = facts.mark;
+                self.observations.tunnel.firewall_gaps.clone_from(&facts.tunnel_gaps);
                 self.status.host = Some(*facts);
             }
             Event::L2(facts) => {
@@ -172,7 +191,10 @@ impl Agent {
             Event::Bgp(report) => self.status.bgp = report,
             Event::Endpoints(failures) => self.observations.endpoints = failures,
             Event::Nft(reply) => self.nft.finish(reply, now, commands),
-            Event::Ebpf(reply) => self.ebpf.finish(reply, snapshot, &mut self.observations, now, commands),
+            Event::Ebpf(reply) => {
+                self.ebpf.finish(reply, snapshot, &mut self.observations, now, commands);
+                self.status.tunnel_fault = self.observations.tunnel.faults.get(&None).cloned();
+            }
             Event::ReportWritten(outcome) => self.reporter.written(outcome, now),
             Event::LeaseRenewed(outcome) => self.reporter.renewed(outcome, now),
         }
@@ -208,7 +230,9 @@ impl Agent {
 
     fn begin_work(&mut self, snapshot: &Snapshot, now: Time) {
         let is_informed = self.source != Source::Nothing && self.status.host.is_some() && self.status.l2.is_some();
-        if self.work.is_some() || !is_informed || self.ebpf.is_awaited(now) {
+        let tunnel = &self.observations.tunnel;
+        let awaits_secret = tunnel.port != 0 && tunnel.secret.is_none() && !self.secret_timeout.is_due(now);
+        if self.work.is_some() || !is_informed || awaits_secret || self.ebpf.is_awaited(now) {
             return;
         }
         let verdicts = snapshot.reports.get(&self.settings.node_name).map(verdicts_in).unwrap_or_default();
@@ -292,7 +316,7 @@ impl Agent {
 
     fn has_new_links_to_report(&self) -> bool {
         let published = self.published.as_ref().and_then(|(status, ..)| status.steer.as_ref());
-        self.plan().is_some_and(|plan| published.is_none_or(|steer| steer.links != plan.steering().links))
+        self.plan().is_some_and(|plan| published.is_none_or(|steer| (&steer.links, &steer.tunnel) != (&plan.steering().links, &plan.steering().tunnel)))
     }
 
     fn report(&mut self, snapshot: &Snapshot, now: Time, commands: &mut Vec<Command>) {

@@ -10,11 +10,12 @@ use moorlb_announce::health::PathTotals;
 use moorlb_api::bgp::BgpReport;
 use moorlb_api::l2::{Conflict, Holding};
 use moorlb_api::report::{Finding, NodeReportStatus};
-use moorlb_api::steer::ServiceTraffic;
+use moorlb_api::steer::{ServiceTraffic, TunnelGap};
 use moorlb_net::endpoint::{CheckTargets, Failures};
 use moorlb_net::health::{Fitness, Hop, Probe, Seen, Verdict};
 use moorlb_net::mark::Mark;
 use moorlb_net::rules::{Neighbors, NodeRules, Outcome, RuleChanges, ServiceId, Services, Traffic};
+use moorlb_net::tunnel::Secret;
 use moorlb_net::{Links, Listener, Mac};
 use moorlb_plan::bgp::Speaker;
 use moorlb_plan::model::Changes;
@@ -27,6 +28,8 @@ pub enum Event {
     Cluster(Changes),
     /// Whether the watches are current.
     Contact(bool),
+    /// The cluster's secret has been read, or has changed.
+    Secret(Secret),
     Host(Box<HostFacts>),
     L2(L2Facts),
     /// Why replies cannot be routed through a pool's link, if they cannot.
@@ -100,6 +103,8 @@ pub struct HostFacts {
     pub set_up: NodeReportStatus,
     /// MoorLB's packet mark, if the host's firewall asks for it.
     pub mark: Option<Mark>,
+    /// What that firewall keeps from the tunnel.
+    pub tunnel_gaps: Vec<TunnelGap>,
 }
 
 /// What the layer-2 thread knows.
@@ -176,6 +181,7 @@ pub enum EbpfReply {
         preceding_programs: BTreeMap<u32, String>,
         traffic: BTreeMap<ServiceId, Traffic>,
         flow_table_fill: f64,
+        dropped: Dropped,
     },
 }
 
@@ -197,13 +203,15 @@ pub struct Counters {
     /// From 0 to 1.
     pub flow_table_fill: Option<f64>,
     pub paths: PathCounters,
+    /// By the tunnel.
+    pub dropped: Dropped,
 }
 
-/// Of the direct paths from this node, since the agent started.
+/// Of the paths from this node, since the agent started.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PathCounters {
-    /// How many have each verdict now.
-    pub verdicts: BTreeMap<Verdict, usize>,
+    /// By whether it is the tunnel: how many have each verdict now.
+    pub verdicts: BTreeMap<(bool, Verdict), usize>,
     pub probing: PathTotals,
     pub opened: u64,
     pub completed: u64,

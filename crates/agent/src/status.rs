@@ -31,6 +31,8 @@ pub(crate) struct Status {
     pub(crate) host: Option<HostFacts>,
     pub(crate) l2: Option<L2Facts>,
     pub(crate) return_path_error: Option<String>,
+    /// Why the kernel has not made the tunnel.
+    pub(crate) tunnel_fault: Option<String>,
     pub(crate) bgp: BgpReport,
     reported_bgp: BgpReport,
     bgp_pause: Timer,
@@ -87,7 +89,13 @@ impl Status {
                 remedy: format!("See what else is on the link with: tc qdisc show dev {name}"),
             })
         };
-        no_return_path.into_iter().chain(steer.links.iter().filter_map(no_steering))
+        let no_tunnel = self.tunnel_fault.iter().map(|cause| Finding {
+            reason: "NoTunnel".to_owned(),
+            message: format!("Services that would take the tunnel get nat: {cause}."),
+            remedy: "See that the kernel has VXLAN and policy routing, and that --tunnel-port is free on every node."
+                .to_owned(),
+        });
+        no_return_path.into_iter().chain(no_tunnel).chain(steer.links.iter().filter_map(no_steering))
     }
 
     fn follow_bgp(&mut self, now: Time) {

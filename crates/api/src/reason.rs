@@ -30,10 +30,12 @@ pub enum Reason {
     AddressUnavailable,
     /// Another host on the LAN answers for its address.
     AddressConflict,
-    /// A node is checking that nobody on the LAN has its new address, or that a direct path that it asks for works.
+    /// A node is checking that nobody on the LAN has its new address, or that a path that it asks for works.
     Probing,
     /// It asks for direct forwarding, which does not work between some of the nodes that it needs.
     DirectUnavailable,
+    /// The same for the tunnel.
+    TunnelUnavailable,
     /// A node's own firewall stops its traffic.
     FirewallBlocked,
     /// A node that forwards by nat cannot reach one of its pods over the pod network.

@@ -18,6 +18,9 @@ pub struct SteerReport {
     /// The links on which it steers. The one with the node's address comes first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<Uplink>,
+    /// Its end of the tunnel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<TunnelReport>,
     /// Services that this node cannot steer although it steers others.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unsteered: Vec<Unsteered>,
@@ -30,6 +33,7 @@ pub struct SteerReport {
 #[serde(default, rename_all = "camelCase")]
 pub struct Uplink {
     pub name: String,
+    /// Empty on a link without Ethernet.
     pub mac: String,
     /// On a bond: the other MACs of its ports, which it may send from or change to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -82,6 +86,56 @@ pub struct Reach {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
     pub unanswered: BTreeSet<String>,
+}
+
+/// Only the nodes to which a Service needs the tunnel are probed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TunnelReport {
+    /// Why the node has no tunnel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// In UDP.
+    pub port: u16,
+    /// Names the version of the cluster's secret that its key is made from.
+    pub key_id: String,
+    /// The least of its main links'.
+    pub mtu: u32,
+    /// What the tunnel cannot carry on this node.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<TunnelGap>,
+    /// The tunnel to these nodes works.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub working: BTreeSet<String>,
+    /// A packet that must be fragmented to fit is lost.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub no_fragments: BTreeSet<String>,
+    /// Only small packets get through.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub narrow: BTreeSet<String>,
+    /// No probe is answered.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub unanswered: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TunnelGap {
+    /// IPv4 or IPv6.
+    pub family: String,
+    /// Link if the tunnel's link cannot route that family at all, else what the firewall keeps from: Pods or HostPods.
+    pub scope: String,
+    pub cause: String,
+}
+
+impl TunnelGap {
+    pub const LINK: &str = "Link";
+    pub const PODS: &str = "Pods";
+    pub const HOST_PODS: &str = "HostPods";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

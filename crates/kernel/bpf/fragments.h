@@ -19,33 +19,47 @@ INLINE struct early_fragment *find_early(u32 tag, u32 number) {
     return map_lookup(&moorlb_early_1, &index);
 }
 
-INLINE bool save_early(struct sk_buff *skb, struct early early) {
+INLINE bool save_early(struct sk_buff *skb, u32 start, struct early early) {
     struct early_fragment *copy = find_early(early.tag, early.count);
-    u64 length = skb->len - ETHERNET;
+    u64 length = skb->len - start;
     if (!copy || early.count >= MOST_EARLY || length > sizeof copy->packet)
         return false;
     copy->tag = early.tag;
     copy->length = length;
-    return !load_bytes(skb, ETHERNET, copy->packet, within(length - 1, sizeof copy->packet) + 1);
+    return !load_bytes(skb, start, copy->packet, within(length - 1, sizeof copy->packet) + 1);
+}
+
+// 0 for a packet that is whole. The lowest bit is set for a first fragment.
+INLINE u64 hash_fragment(const struct ip *ip, u64 seed) {
+    if (ip->part == WHOLE)
+        return 0;
+    u64 datagram = 1ull << 63 | (u64)ip->protocol << 32 | ip->fragment_id;
+    u64 hash = hash_address(hash_address(seed ^ datagram, &ip->source), &ip->destination);
+    return (hash & ~1ull) | 1ull << 32 | (ip->part == FIRST_FRAGMENT);
 }
 
 // Where a fragment goes, given the `node` chosen for a first one. For that one it also fills `early`.
-INLINE u32 keep_together(struct sk_buff *skb, const struct ip *ip, u32 node, u64 seed, struct early *early) {
-    u64 datagram = 1ull << 63 | (u64)ip->protocol << 32 | ip->fragment_id;
+INLINE u32 keep_together(struct sk_buff *skb, u64 fragment, u32 start, u32 node, struct early *early) {
     struct place place;
-    if (!locate(&place, hash_address(hash_address(seed ^ datagram, &ip->source), &ip->destination), ticks()))
+    if (!locate(&place, fragment & ~1ull, ticks()))
         return node;
     struct flow seen = recall(&place);
     struct early waiting = {place.tag, seen.state > EARLY_FRAGMENT ? seen.state - EARLY_FRAGMENT : 0};
     u32 state = FRAGMENTS;
-    if (ip->part == FIRST_FRAGMENT)
+    if (fragment & 1)
         *early = waiting;
     else if (seen.state == FRAGMENTS)
         return seen.node;
     else
-        state = EARLY_FRAGMENT + waiting.count + save_early(skb, waiting);
+        state = EARLY_FRAGMENT + waiting.count + save_early(skb, start, waiting);
     remember(&place, node, state, lifetime(FRAGMENTS));
     return node;
+}
+
+// The same, where none that is early is sent later. That one gets NOWHERE.
+INLINE u32 follow_first(struct sk_buff *skb, const struct ip *ip, u32 node, u64 seed) {
+    struct early early;
+    return ip->part == WHOLE ? node : keep_together(skb, hash_fragment(ip, seed), ETHERNET, node, &early);
 }
 
 // Sends a first fragment out of `link`, and then reuses its frame for each one that has waited.

@@ -9,7 +9,7 @@ INLINE bool would_stray(struct sk_buff *skb, const struct address *client) {
         __builtin_memcpy(query.destination, client, sizeof *client);
     } else {
         query.family = AF_INET;
-        query.destination[0] = ((const u32 *)client)[3];
+        query.destination[0] = ipv4_of(client);
     }
     long result = find_route(skb, &query, sizeof query, 0);
     return (result > 0 && result <= NOT_FORWARDED) || query.link != skb->ifindex;

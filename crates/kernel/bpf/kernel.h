@@ -44,6 +44,8 @@ struct sk_buff {
     u32 remote_ip6[4], local_ip6[4], remote_port, local_port, data_meta;
     u64 flow_keys, tstamp;
     u32 wire_len, gso_segs;
+    u64 socket;
+    u32 gso_size;
 };
 
 // struct bpf_fib_lookup. The answer's link replaces the one that the packet came in by.
@@ -54,9 +56,22 @@ struct route_query {
     u8 macs[12];
 };
 
+// struct bpf_redir_neigh.
+struct next_hop {
+    u32 family, address[4];
+};
+
+// struct bpf_tunnel_key, as Linux 5.10 has it. An IPv4 address is in the host's byte order.
+struct tunnel_key {
+    u32 id, remote[4];
+    u8 service, ttl;
+    u16 zero;
+    u32 label;
+};
+
 enum { AF_INET = 2, AF_INET6 = 10 };
-// The results from 1 to this one mean that there is no route.
-enum { NOT_FORWARDED = 4 };
+// The results from 1 to NOT_FORWARDED mean that there is no route. With those from NO_NEIGHBOR up, there is one.
+enum { NOT_FORWARDED = 4, NO_NEIGHBOR = 7, TOO_BIG = 8 };
 
 struct map {
     u32 type, key_size, value_size, max_entries, flags;
@@ -67,6 +82,8 @@ enum { NO_PREALLOC = 1 };
 enum { ONLY_NEW = 1 };
 enum { RECOMPUTE_CSUM = 1 };
 enum { PACKET_HOST = 0 };
+enum { TO_INGRESS = 1 };
+enum { TUNNEL_IN_IPV6 = 1 };
 
 // TC_ACT_UNSPEC rather than TC_ACT_OK, so that the link's other filters still run.
 enum { TC_NEXT = -1, TC_DROP = 2, TC_STOLEN = 4 };
@@ -78,7 +95,12 @@ static long (*const store_bytes)(struct sk_buff *skb, u32 offset, const void *fr
 static long (*const replace_checksum)(struct sk_buff *skb, u32 offset, u64 from, u64 to, u64 size) = (void *)11;
 static long (*const clone_redirect)(struct sk_buff *skb, u32 ifindex, u64 flags) = (void *)13;
 static long (*const pop_tag)(struct sk_buff *skb) = (void *)19;
+static long (*const set_tunnel_key)(struct sk_buff *skb, struct tunnel_key *key, u32 size, u64 flags) = (void *)21;
 static long (*const redirect)(u32 ifindex, u64 flags) = (void *)23;
 static long (*const load_bytes)(struct sk_buff *skb, u32 offset, void *to, u32 len) = (void *)26;
+static long (*const change_type)(struct sk_buff *skb, u32 type) = (void *)32;
 static long (*const change_tail)(struct sk_buff *skb, u32 len, u64 flags) = (void *)38;
+static long (*const change_head)(struct sk_buff *skb, u32 len, u64 flags) = (void *)43;
+static long (*const set_hash)(struct sk_buff *skb, u32 hash) = (void *)48;
 static long (*const find_route)(struct sk_buff *skb, struct route_query *query, int size, u32 flags) = (void *)69;
+static long (*const redirect_to_neighbor)(u32 ifindex, struct next_hop *hop, int size, u64 flags) = (void *)152;

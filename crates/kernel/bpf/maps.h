@@ -12,7 +12,7 @@
 #define TICK_SHIFT 27
 #define SECONDS(count) ((u32)((count) * 1000000000ull >> TICK_SHIFT))
 
-// Where a flow goes: one of these, or another node's id.
+// Where a flow goes: one of these, or another node's id. With its lowest bit flipped, an id stands for the tunnel there.
 enum {
     NOWHERE,
     LOCAL,    // to a pod on this node
@@ -44,6 +44,7 @@ enum {
     OWN = 4,      // the address is this node's, so the node's own connections can use the same port
     SERVES = 8,   // nftables has a pod on this node
     RELAYS = 16,  // nftables reaches pods on other nodes
+    TUNNELS = 32, // a flow that cannot take the direct path that is planned for it may take the tunnel
 };
 
 // Under affinity, the flags' bits from here up tell the Service's sets of pods apart.
@@ -102,12 +103,14 @@ struct peer_key {
 };
 
 enum {
-    ALIVE = 1,          // the others are set only together with this one
+    ALIVE = 1,          // those below TUNNELLED are set only together with this one
     NO_EGRESS_HOOK = 2, // the link cannot note this node's own UDP flows
     // Each of these is for IPv4, and the next bit for IPv6.
     BROKEN = 4,     // probes show that handshakes do not get there
     SYMMETRIC = 16, // the peer replies to clients by this link, so it can take back a flow for which this node does not
     MARKED = 64,    // a mark routes this node's replies from pool addresses by this link
+
+    TUNNELLED = 256, // packets go by the tunnel, and there are no MACs
 };
 
 struct peer {
@@ -133,11 +136,12 @@ enum {
     UDP_FLOW,  // a UDP flow has been handed to the peer
     TAKEN,     // the peer has handed a TCP connection here, and replies leave by the same link
     STRAYED,   // it has handed a connection or datagram here, and they would not
+    REPLIED,   // replies have been due to the peer by the tunnel, in another tick
     EVENTS,
 };
 
 struct seen {
-    u32 counts[EVENTS], zero;
+    u32 counts[EVENTS];
     struct address taken, strayed; // the last client of each kind
 };
 
@@ -157,6 +161,47 @@ struct row {
     u32 until[WAYS];
     struct flow flows[WAYS];
 };
+
+// Beside a row: the entry node of each flow whose last packet came by the tunnel.
+struct entries {
+    u32 nodes[WAYS];
+};
+
+// This node's end of the tunnel, and what else all links share.
+struct tunnel {
+    u64 key, former_key;
+    u32 former_until;   // in ticks
+    u32 link, splitter; // 0 if there is none
+    u32 node;
+    u32 mark; // has a packet routed as the tunnel's
+    u16 port;
+    u8 has_raw_links, has_exits; // spare a lookup
+    struct address addresses[2];
+};
+
+// Another node's end. Its key is that node's id with the lowest bit set.
+struct end {
+    struct address address;
+    u64 key;
+    u32 room;        // for a packet that is to arrive in one piece
+    u32 replies_via; // that node, or another while it is dead; NOWHERE to send them from here
+    u32 replied, zero;
+};
+
+// Where replies from a pool address leave, if not by the main routing table.
+struct exit {
+    u32 link;
+    struct next_hop gateway;
+};
+
+// A bridge's port or, without a bridge, a link whose packets have no Ethernet header.
+struct link {
+    u32 bridge;
+    u8 mac[6], zero[2];
+};
+
+// Why the tunnel has dropped a packet.
+enum { WRONG_KEY, MALFORMED, NOT_SERVED, NO_ROUTE, DROPS };
 
 #define EARLY_PLACES 256
 
@@ -180,3 +225,9 @@ MAP(moorlb_sets_1, MAP_HASH, u64, struct pod_set, 8192, NO_PREALLOC);
 MAP(moorlb_pods_1, MAP_HASH, struct pod_key, struct pod, 65536, NO_PREALLOC);
 MAP(moorlb_sticky_1, MAP_LRU_HASH, u64, struct client, 65536, 0);
 MAP(moorlb_early_1, MAP_ARRAY, u32, struct early_fragment, EARLY_PLACES, 0);
+MAP(moorlb_tunnel_1, MAP_ARRAY, u32, struct tunnel, 1, 0);
+MAP(moorlb_ends_1, MAP_HASH, u32, struct end, 8192, NO_PREALLOC);
+MAP(moorlb_entry_1, MAP_ARRAY, u32, struct entries, ROWS, 0);
+MAP(moorlb_exits_1, MAP_HASH, struct address, struct exit, 16384, NO_PREALLOC);
+MAP(moorlb_links_1, MAP_HASH, u32, struct link, 256, NO_PREALLOC);
+MAP(moorlb_drops_1, MAP_ARRAY, u32, u64, DROPS, 0);

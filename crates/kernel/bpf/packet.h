@@ -5,6 +5,7 @@
 
 enum { ETHERNET = 14, ETHER_IPV4 = 0x0800, ETHER_IPV6 = 0x86dd };
 enum { HOP_BY_HOP = 0, ICMP = 1, TCP = 6, UDP = 17, ROUTING = 43, FRAGMENT = 44, ICMPV6 = 58, OPTIONS = 60 };
+enum { SCTP = 132 };
 enum { FIN = 1, SYN = 2, RST = 4, ACK = 16 };
 enum { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
 
@@ -22,6 +23,14 @@ struct transport {
 };
 
 INLINE bool is_ipv6(struct sk_buff *skb) { return skb->protocol == be16(ETHER_IPV6); }
+
+INLINE bool has_ports(u8 protocol) { return protocol == TCP || protocol == UDP || protocol == SCTP; }
+
+INLINE bool is_same(const struct address *one, const struct address *other) {
+    return !((one->half[0] ^ other->half[0]) | (one->half[1] ^ other->half[1]));
+}
+
+INLINE u32 ipv4_of(const struct address *mapped) { return ((const u32 *)mapped)[3]; }
 
 INLINE void map_ipv4(struct address *mapped, u32 address) {
     union {
@@ -135,6 +144,13 @@ INLINE bool lower_ttl(struct sk_buff *skb, u8 ttl) {
 
 // A priority tag is for this node alone, and the switch may refuse it on the way back.
 INLINE bool untag(struct sk_buff *skb) { return !skb->vlan_present || !pop_tag(skb); }
+
+// Exchanges two neighbouring fields, which leaves every checksum right.
+INLINE bool exchange(struct sk_buff *skb, u32 offset, const u32 size) {
+    u8 fields[32];
+    return !load_bytes(skb, offset, fields, 2 * size) && !store_bytes(skb, offset, fields + size, size, 0) &&
+           !store_bytes(skb, offset + size, fields, size, 0);
+}
 
 // The node that sent this frame, or NOWHERE if it came from anyone else.
 INLINE u32 sender_of(struct sk_buff *skb) {

@@ -17,13 +17,6 @@ struct datagram {
     u16 handshakes; // moved there too, by a program that answers segments
 };
 
-// Exchanges two neighbouring fields, which leaves every checksum right.
-INLINE bool exchange(struct sk_buff *skb, u32 offset, const u32 size) {
-    u8 fields[32];
-    return !load_bytes(skb, offset, fields, 2 * size) && !store_bytes(skb, offset, fields + size, size, 0) &&
-           !store_bytes(skb, offset + size, fields, size, 0);
-}
-
 INLINE int send_back(struct sk_buff *skb) {
     bool turned = untag(skb) && exchange(skb, 0, 6) &&
                   (is_ipv6(skb) ? exchange(skb, ETHERNET + 8, 16) : exchange(skb, ETHERNET + 12, 4));

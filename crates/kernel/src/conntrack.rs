@@ -1,7 +1,7 @@
-//! Deleting tracked flows. A flow keeps its first translation for as long as packets keep coming.
+//! Listing and deleting tracked flows. A flow keeps its first translation for as long as packets keep coming.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use moorlb_net::{Family, Frontend, Port, Protocol};
 use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkSerializable, Nla};
@@ -20,7 +20,7 @@ const CTA_FILTER_F_CTA_PROTO_NUM: u32 = 1 << 3;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
-    pub(crate) client: IpAddr,
+    pub(crate) client: SocketAddr,
     /// What the client addressed.
     pub(crate) frontend: Frontend,
     /// Where its packets go. The frontend's own address if they are not translated.
@@ -38,6 +38,14 @@ pub(crate) enum Among {
     All,
     /// Flows that have seen no reply.
     Unanswered,
+}
+
+pub(crate) fn list(family: Family, protocol: Protocol, mut each: impl FnMut(Flow)) -> io::Result<()> {
+    Netlink::open(NETLINK_NETFILTER)?.dump(Listing::of(family, protocol, Among::All), |entry: NetfilterMessage| {
+        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = entry.inner {
+            flow(&attributes, protocol).into_iter().for_each(&mut each);
+        }
+    })
 }
 
 pub(crate) fn delete(
@@ -131,7 +139,7 @@ fn flow(attributes: &[ConntrackAttribute], protocol: Protocol) -> Option<Flow> {
     }
     let ((client, addressed), (backend, _)) = (original?, reply?);
     let frontend = Frontend { address: addressed.ip(), port: Port { protocol, number: addressed.port() } };
-    Some(Flow { client: client.ip(), frontend, backend })
+    Some(Flow { client, frontend, backend })
 }
 
 /// The source and the destination of a tuple of this protocol.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use ipnet::IpNet;
-use moorlb_net::{Family, Link, Links, Mac};
+use moorlb_net::{Family, Link, Links, Mac, tunnel};
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{
@@ -127,25 +127,34 @@ async fn dump(handle: &Handle) -> io::Result<Links> {
 
     for message in &messages {
         let port_macs = port_macs(message, &messages, &links);
-        links.entry(message.header.index).and_modify(|link| link.port_macs = port_macs);
+        let Some(link) = links.get_mut(&message.header.index) else { continue };
+        link.port_macs = port_macs;
+        if link.bridge && link.addresses.iter().any(is_routable) {
+            link.outward_ports = outward_ports(link.index, &messages);
+        }
     }
+    links.retain(|_, link| ![tunnel::LINK, tunnel::SPLITTER].contains(&&*link.name));
 
     // A VRF's members have a controller too, but they keep their addresses.
     for message in &messages {
         let is_port = message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::Controller(_)));
-        let routable = |own: &IpNet| !matches!(own.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local());
-        if is_port && links.get(&message.header.index).is_some_and(|link| !link.addresses.iter().any(routable)) {
+        if is_port && links.get(&message.header.index).is_some_and(|link| !link.addresses.iter().any(is_routable)) {
             links.remove(&message.header.index);
         }
     }
     Ok(Links(links.into_values().collect()))
 }
 
+fn is_routable(own: &IpNet) -> bool {
+    !matches!(own.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local())
+}
+
 fn link(message: &LinkMessage) -> Link {
     let flags = message.header.flags;
     let speaks_arp = message.header.link_layer_type == LinkLayerType::Ether && !flags.contains(LinkFlags::Noarp);
     let up = flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
-    let mut link = Link { index: message.header.index, up, ..Link::default() };
+    let is_raw = [LinkLayerType::None, LinkLayerType::Ppp, LinkLayerType::Rawip].contains(&message.header.link_layer_type);
+    let mut link = Link { index: message.header.index, up, is_raw, ..Link::default() };
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name.clone_from(name),
@@ -161,7 +170,7 @@ fn link(message: &LinkMessage) -> Link {
     link
 }
 
-fn tunnel_port(info: &LinkInfo) -> Option<u16> {
+pub(crate) fn tunnel_port(info: &LinkInfo) -> Option<u16> {
     match info {
         LinkInfo::Data(InfoData::Vxlan(settings)) => {
             settings.iter().find_map(|one| if let InfoVxlan::Port(port) = one { Some(*port) } else { None })
@@ -173,11 +182,21 @@ fn tunnel_port(info: &LinkInfo) -> Option<u16> {
     }
 }
 
+fn is_kind(message: &LinkMessage, kind: InfoKind) -> bool {
+    let kind = LinkInfo::Kind(kind);
+    message.attributes.iter().any(|one| matches!(one, LinkAttribute::LinkInfo(info) if info.contains(&kind)))
+}
+
+/// Taps and veths are guests' and containers'. A host that is itself a container has only a veth, which is the oldest.
+fn outward_ports(bridge: u32, all: &[LinkMessage]) -> Vec<u32> {
+    let ports = all.iter().filter(|port| port.attributes.contains(&LinkAttribute::Controller(bridge)));
+    let (veths, others): (Vec<_>, Vec<_>) =
+        ports.filter(|port| !is_kind(port, InfoKind::Tun)).partition(|port| is_kind(port, InfoKind::Veth));
+    let indexes = |ports: Vec<&LinkMessage>| Vec::from_iter(ports.iter().map(|port| port.header.index));
+    if others.is_empty() { Vec::from_iter(indexes(veths).into_iter().min()) } else { indexes(others) }
+}
+
 fn port_macs(message: &LinkMessage, all: &[LinkMessage], links: &BTreeMap<u32, Link>) -> Vec<Mac> {
-    let is_kind = |message: &LinkMessage, kind| {
-        let kind = LinkInfo::Kind(kind);
-        message.attributes.iter().any(|one| matches!(one, LinkAttribute::LinkInfo(info) if info.contains(&kind)))
-    };
     let is_parent = |other: &&LinkMessage| message.attributes.contains(&LinkAttribute::Link(other.header.index));
     let lower = if is_kind(message, InfoKind::Vlan) { all.iter().find(is_parent) } else { Some(message) };
     let Some(bond) = lower.filter(|lower| is_kind(lower, InfoKind::Bond)) else { return Vec::new() };

@@ -44,7 +44,7 @@ struct Numbered<'a> {
 /// Call it again within a third of `expiry` for as long as there are paths.
 pub async fn apply(paths: &[ReturnPath], expiry: Duration, marks: Marks) -> io::Result<()> {
     let numbered = number(paths, marks);
-    set_paths(&numbered, expiry, marks.own).await?;
+    set_paths(&numbered, expiry, marks).await?;
     if numbered.len() < paths.len() {
         return Err(io::Error::other(format!("there are marks for only {} of {} paths", numbered.len(), paths.len())));
     }
@@ -60,7 +60,7 @@ fn number(paths: &[ReturnPath], marks: Marks) -> Vec<Numbered<'_>> {
     Family::BOTH.into_iter().flat_map(of_family).collect()
 }
 
-async fn set_paths(paths: &[Numbered<'_>], expiry: Duration, own: Mark) -> io::Result<()> {
+async fn set_paths(paths: &[Numbered<'_>], expiry: Duration, marks: Marks) -> io::Result<()> {
     let handle = links::connect()?;
     let old_rules = own_rules(&handle).await?;
     // Rules are added first and removed last, so without them there is nothing else.
@@ -77,7 +77,7 @@ async fn set_paths(paths: &[Numbered<'_>], expiry: Duration, own: Mark) -> io::R
     for link in rules.iter().filter_map(noted_link) {
         set_source_marks(&handle, link, true).await?;
     }
-    let script = script(paths, expiry, own);
+    let script = script(paths, expiry, marks.came_by_a_link());
     tokio::task::spawn_blocking(move || nft::commit(&script)).await?.map_err(io::Error::other)?;
     for old in old_rules {
         let is_old = |rule: &RuleMessage| {
@@ -107,7 +107,7 @@ pub fn remove() -> io::Result<()> {
 
 /// Requests are marked too, for the reverse path filter. All lose the mark once routed, before a tunnel could use it.
 /// Every rule matches a path's set of addresses, whose elements expire.
-fn script(paths: &[Numbered<'_>], expiry: Duration, own: Mark) -> String {
+fn script(paths: &[Numbered<'_>], expiry: Duration, came: u32) -> String {
     let removal = format!("table inet {TABLE}\ndelete table inet {TABLE}\n");
     if paths.is_empty() {
         return removal;
@@ -126,8 +126,8 @@ fn script(paths: &[Numbered<'_>], expiry: Duration, own: Mark) -> String {
         let ours = format!("ct original {ip} daddr @path{number}");
         let arrives = format!("meta iif {} ct direction original {ours}", path.link.index);
         let _ = writeln!(sets, "set path{number} {{ type {kind}; flags timeout; elements = {{ {elements} }}; }}");
-        let _ = writeln!(requests, "{arrives} ct mark set ct mark | {:#x} {cleared} | {value:#x}", own.value);
-        for Mark { value: came, mask: bits } in [Mark { mask: own.value, ..own }, EARLIER_MARK] {
+        let _ = writeln!(requests, "{arrives} ct mark set ct mark | {came:#x} {cleared} | {value:#x}");
+        for Mark { value: came, mask: bits } in [Mark { value: came, mask: came }, EARLIER_MARK] {
             let _ =
                 writeln!(replies, "ct direction reply ct mark & {bits:#x} == {came:#x} {ours} {cleared} | {value:#x}");
         }
@@ -237,7 +237,7 @@ async fn set_source_marks(handle: &Handle, link: &str, on: bool) -> io::Result<(
 }
 
 /// Written by hand, because the codec's own request leaves out values of 0.
-fn source_validation(value: i32) -> AfSpecInet {
+pub(crate) fn source_validation(value: i32) -> AfSpecInet {
     const IFLA_INET_CONF: u16 = 1;
     const IPV4_DEVCONF_SRC_VMARK: u16 = 24;
     let nested = [&8_u16.to_ne_bytes()[..], &IPV4_DEVCONF_SRC_VMARK.to_ne_bytes(), &value.to_ne_bytes()].concat();
@@ -249,7 +249,9 @@ async fn own_rules(handle: &Handle) -> io::Result<Vec<RuleMessage>> {
     for (version, family) in [(IpVersion::V4, Family::V4), (IpVersion::V6, Family::V6)] {
         let all: Vec<_> = handle.rule().get(version).execute().try_collect().await.unwrap_or_default();
         let is_own = |rule: &RuleMessage| {
+            let is_a_paths = |one: &_| matches!(one, RuleAttribute::Priority(SKIP_PRIORITY..=NOTE_PRIORITY));
             rule.header.family == kernel_family(family)
+                && rule.attributes.iter().any(is_a_paths)
                 && rule.attributes.contains(&RuleAttribute::Protocol(OWN_PROTOCOL.into()))
         };
         rules.extend(all.into_iter().filter(is_own));
@@ -257,7 +259,7 @@ async fn own_rules(handle: &Handle) -> io::Result<Vec<RuleMessage>> {
     Ok(rules)
 }
 
-fn kernel_family(family: Family) -> AddressFamily {
+pub(crate) fn kernel_family(family: Family) -> AddressFamily {
     if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 

@@ -1,9 +1,9 @@
-//! What probes and real traffic can show about the direct path to another node.
+//! What probes and real traffic can show about the direct path and the tunnel to another node.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::{Family, NodeId, Peer};
+use crate::{Family, NodeId, Peer, tunnel};
 
 /// This node and one other, on one link and in one family.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +21,6 @@ pub struct Hop {
     pub node: NodeId,
 }
 
-/// From the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     /// Direct server return works.
@@ -32,6 +31,12 @@ pub enum Verdict {
     Stateful,
     /// Only packets with their sender's own source address get through.
     Filtered,
+    /// The tunnel works.
+    Tunnel,
+    /// It does, but a packet that must be fragmented to fit is lost.
+    NoFragments,
+    /// Only small packets get through it.
+    Narrow,
     /// No probe is answered.
     Unanswered,
 }
@@ -42,10 +47,25 @@ pub type Verdicts = BTreeMap<PathId, Verdict>;
 pub type ProbeTargets = BTreeMap<PathId, Option<PathEnds>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PathEnds {
+pub enum PathEnds {
+    Direct(DirectEnds),
+    Tunnel(TunnelEnds),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DirectEnds {
     pub peer: Peer,
     pub own_address: IpAddr,
     pub peer_address: IpAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TunnelEnds {
+    pub node: NodeId,
+    pub address: IpAddr,
+    /// The sizes of a packet that just fits, and of one as large as they come.
+    pub full: u32,
+    pub oversize: u32,
 }
 
 /// A test of whether one kind of packet reaches a peer, and whether the peer's answer comes back.
@@ -57,7 +77,7 @@ pub struct Probe {
     pub serial: u16,
 }
 
-/// All but the first, and their answers, have a source address that is not their sender's, as in direct return.
+/// From `Datagram` to `Fragment`, they and their answers have a source address that is not their sender's, as in direct return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     /// The control: a datagram between the nodes' own addresses.
@@ -69,6 +89,10 @@ pub enum Part {
     Ack,
     /// A first fragment alone. A connection tracker keeps it, to wait for the rest.
     Fragment,
+    /// By the tunnel, as large as a TCP segment gets there.
+    Full,
+    /// By the tunnel, and too large to be wrapped whole.
+    Oversize,
 }
 
 /// What real traffic has done on one hop since the last reading.
@@ -83,6 +107,8 @@ pub struct Seen {
     pub taken: Clients,
     /// TCP connections and UDP datagrams that it has handed here, and whose replies would not.
     pub strayed: Clients,
+    /// Replies have been due to the peer by the tunnel.
+    pub replied: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,17 +118,45 @@ pub struct Clients {
 }
 
 impl Verdict {
-    pub const ALL: [Self; 5] = [Self::Direct, Self::Tracked, Self::Stateful, Self::Filtered, Self::Unanswered];
+    /// From the best to the worst.
+    pub const OF_DIRECT: [Self; 5] = [Self::Direct, Self::Tracked, Self::Stateful, Self::Filtered, Self::Unanswered];
+    pub const OF_TUNNEL: [Self; 4] = [Self::Tunnel, Self::NoFragments, Self::Narrow, Self::Unanswered];
 
-    /// Whether the probes' handshakes get through.
+    /// Whether every part of a check has passed.
+    pub fn is_flawless(self) -> bool {
+        matches!(self, Self::Direct | Self::Tunnel)
+    }
+
+    /// Whether the probes show that TCP gets through.
     pub fn carries_handshakes(self) -> bool {
-        self <= Self::Tracked
+        self.is_flawless() || matches!(self, Self::Tracked | Self::NoFragments)
+    }
+}
+
+impl PathId {
+    pub fn by_tunnel(node: &str) -> Self {
+        Self { link: tunnel::LINK.to_owned(), family: tunnel::FAMILY, node: node.to_owned() }
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.link == tunnel::LINK
+    }
+}
+
+impl Hop {
+    pub fn by_tunnel(node: NodeId) -> Self {
+        Self { link: tunnel::INDEX, family: tunnel::FAMILY, node }
     }
 }
 
 impl PathEnds {
     pub fn hop(&self) -> Hop {
-        Hop { link: self.peer.link, family: Family::of(self.own_address), node: self.peer.node }
+        match *self {
+            Self::Direct(DirectEnds { peer, own_address, .. }) => {
+                Hop { link: peer.link, family: Family::of(own_address), node: peer.node }
+            }
+            Self::Tunnel(ends) => Hop::by_tunnel(ends.node),
+        }
     }
 }
 

@@ -18,6 +18,7 @@ pub mod rules;
 mod saved;
 mod steering;
 mod throttle;
+pub mod tunnel;
 
 pub use floating::{Candidacies, Candidate, ReturnPath};
 pub use link::{Link, Links, Mac};

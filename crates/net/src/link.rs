@@ -21,10 +21,14 @@ pub struct Link {
     pub name: String,
     /// `None` where ARP and NDP are not spoken: loopback, tunnels, `arp off`.
     pub mac: Option<Mac>,
+    /// Its packets have no link-layer header, as on tun, WireGuard and PPP.
+    pub is_raw: bool,
     /// On a bond or a VLAN of one: the other MACs of its ports, which it may send from or change to.
     pub port_macs: Vec<Mac>,
     pub mtu: u32,
     pub bridge: bool,
+    /// On a bridge: the indexes of the ports that lead off the host.
+    pub outward_ports: Vec<u32>,
     /// The UDP port of a VXLAN or Geneve link.
     pub tunnel_port: Option<u16>,
     /// Enabled, and with carrier.
@@ -39,7 +43,7 @@ pub struct Link {
     pub default_for: Vec<Family>,
 }
 
-/// A node's interfaces by rising index, without the ports of bridges and bonds.
+/// A node's interfaces by rising index, without the ports of bridges and bonds, and without MoorLB's own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Links(pub Vec<Link>);
 

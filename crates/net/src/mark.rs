@@ -29,16 +29,27 @@ impl Default for Marks {
 }
 
 impl Marks {
-    /// Distinct marks for up to `count` links. They take as few bits as they can, the highest first: one link takes none.
+    /// The mark of what goes by the tunnel: MoorLB's own, with no link's number. Connections bear it too.
+    pub fn for_tunnel(self) -> Mark {
+        Mark { mask: self.own.mask | self.link_bits, ..self.own }
+    }
+
+    /// What the connections that came in by a link have in their mark. It stays when the links are numbered anew.
+    pub fn came_by_a_link(self) -> u32 {
+        self.for_links(1).first().map_or(0, |mark| mark.value)
+    }
+
+    /// Distinct marks for up to `count` links. They take as few bits as they can, the highest first.
     pub fn for_links(self, count: usize) -> Vec<Mark> {
         let free =
             (0..u32::BITS).rev().map(|position| 1 << position).filter(|bit| self.link_bits & !self.own.mask & bit != 0);
-        let bits: Vec<u32> = free.take(count.next_power_of_two().ilog2() as usize).collect();
+        let bits: Vec<u32> = free.take((count + 1).next_power_of_two().ilog2() as usize).collect();
         let spread = |number: usize| -> u32 {
             bits.iter().enumerate().filter(|(place, _)| number >> place & 1 == 1).map(|(_, bit)| bit).sum()
         };
         let mask = self.own.mask | spread(usize::MAX);
-        (0..count.min(1 << bits.len())).map(|number| Mark { value: self.own.value | spread(number), mask }).collect()
+        let numbers = (1..1 << bits.len()).take(count);
+        numbers.map(|number| Mark { value: self.own.value | spread(number), mask }).collect()
     }
 }
 
@@ -87,14 +98,16 @@ mod tests {
     #[test]
     fn links_get_distinct_marks_from_as_few_bits_as_possible() {
         let marks = Marks::default();
-        assert_eq!(marks.for_links(1), [marks.own]);
-        assert_eq!(marks.for_links(2)[1].to_string(), "0x80001000/0x80001f00");
+        assert_eq!(marks.for_links(1)[0].to_string(), "0x80001000/0x80001f00");
+        assert_eq!(marks.for_links(3)[1].to_string(), "0x40001000/0xc0001f00");
+        let tunnel = marks.for_tunnel();
         for count in 0..100 {
             let all = marks.for_links(count);
-            assert_eq!(all.iter().map(|mark| mark.value).collect::<BTreeSet<_>>().len(), count.min(64));
+            assert_eq!(all.iter().map(|mark| mark.value).collect::<BTreeSet<_>>().len(), count.min(63));
+            assert!(all.iter().all(|mark| mark.value & tunnel.mask != tunnel.value && tunnel.value & mark.mask != mark.value));
             assert!(all.iter().all(|mark| mark.value & !mark.mask == 0 && mark.value & 0x1f00 == 0x1000));
         }
-        assert_eq!(Marks { link_bits: 0x1f00, ..marks }.for_links(3), [marks.own]);
+        assert_eq!(Marks { link_bits: 0x1f00, ..marks }.for_links(3), []);
     }
 
     #[test]

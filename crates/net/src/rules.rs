@@ -1,6 +1,7 @@
 //! What one node's kernel does for the Services: the plan's output, and the input of nftables and eBPF.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,8 @@ use ipnet::IpNet;
 
 use crate::health::Hop;
 use crate::mark::Mark;
-use crate::{Entrance, Frontend, Mac, NodeId, Peer};
+use crate::tunnel::Tunnel;
+use crate::{Entrance, Family, Frontend, Mac, NodeId, Peer};
 
 /// A Service as the kernel knows it. Its traffic is counted under this number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,6 +34,8 @@ pub struct NodeRules {
     pub node_addresses: Vec<IpAddr>,
     /// What the Services' packets bear while they cross iptables' FORWARD chain.
     pub mark: Option<Mark>,
+    /// By index, the MAC of each bridge that is not the pods'. Frames for other MACs are only passing through it.
+    pub bridges: BTreeMap<u32, Mac>,
 }
 
 /// What eBPF needs to know of the node's links and its neighbours on them.
@@ -39,8 +43,8 @@ pub struct NodeRules {
 pub struct Neighbors {
     /// This node. Without a pod, it passes a flow on to the next node by id.
     pub node: NodeId,
-    /// Indexes of the links whose incoming packets are steered.
-    pub links: BTreeSet<u32>,
+    /// By index, the links whose incoming packets are steered.
+    pub links: BTreeMap<u32, Framing>,
     pub peers: Vec<Peer>,
     /// Further MACs that the peers' frames can come from.
     pub aliases: BTreeMap<Mac, NodeId>,
@@ -50,6 +54,17 @@ pub struct Neighbors {
     pub symmetric: BTreeSet<Hop>,
     /// Here replies from pool addresses go by a return path, which a plain route lookup knows nothing of.
     pub marked: BTreeSet<Hop>,
+    pub tunnel: Option<Tunnel>,
+}
+
+/// How packets arrive on a link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Framing {
+    Ethernet,
+    /// By one of these ports, and for this MAC if they are the node's.
+    Bridge(Mac, Vec<u32>),
+    /// Without a link-layer header, as on WireGuard.
+    Raw,
 }
 
 /// What one node does with one Service's packets.
@@ -121,6 +136,8 @@ pub struct Spread {
     pub serves: bool,
     /// nftables reaches pods on other nodes.
     pub relays: bool,
+    /// A flow whose share is direct may take the tunnel, if it enters by a link from which that path is not open.
+    pub tunnels: bool,
 }
 
 /// One node's part of a group's new flows.
@@ -147,6 +164,8 @@ pub enum Path {
     Local,
     /// By MAC, with its addresses unchanged. The reply goes straight to the client (DSR).
     Direct,
+    /// In UDP, with its addresses unchanged. The reply comes back the same way.
+    Tunnel,
     /// Over the pod network, with SNAT.
     Nat,
 }
@@ -161,6 +180,8 @@ pub struct Outcome {
     /// All links that have an `ingress` qdisc or refuse the egress filter. The node's own UDP flows cannot be told
     /// from a Service's there.
     pub without_egress_hook: BTreeSet<u32>,
+    /// Why the tunnel cannot carry a family or, under `None`, anything.
+    pub tunnel_faults: BTreeMap<Option<Family>, String>,
 }
 
 /// What has entered the cluster at this node. Replies are not counted: most never pass here.
@@ -177,6 +198,25 @@ impl BackendGroup {
     /// The backends that get new flows, some more than once.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
         self.inside.iter().chain(self.outside.iter()).chain(self.local.iter())
+    }
+}
+
+impl Path {
+    /// Whether eBPF passes the packets to another node.
+    pub fn is_hand_over(self) -> bool {
+        matches!(self, Self::Direct | Self::Tunnel)
+    }
+}
+
+/// As the annotation names it.
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Local => "local",
+            Self::Direct => "direct",
+            Self::Tunnel => "tunnel",
+            Self::Nat => "nat",
+        })
     }
 }
 

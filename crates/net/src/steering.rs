@@ -38,4 +38,9 @@ impl NodeId {
         // The program gives the lowest numbers other meanings.
         Self((stable_hash(&[name.as_bytes()]) as u32).max(16))
     }
+
+    /// Stands for the tunnel to this node.
+    pub fn by_tunnel(self) -> Self {
+        Self(self.0 ^ 1)
+    }
 }

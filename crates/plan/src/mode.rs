@@ -10,21 +10,24 @@ use serde::Serialize;
 use crate::entry::Entries;
 use crate::model::{Assignment, Forwarding, Service};
 use crate::obstacle::Obstacle;
-use crate::path::{Arrival, Policy};
+use crate::path::{Arrival, Choice, Policy};
 use crate::text;
+
+const SEES_CLIENT: &str = "pods see the client's address";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Direct,
+    Tunnel,
     Nat,
-    /// Direct between some nodes, nat between others.
+    /// Not the same path between all nodes, or for all clients.
     Mixed,
     /// Each entry node uses only its own pods.
     Local,
 }
 
-/// A pair of nodes between which the Service wants the direct path, and does not get it.
+/// A pair of nodes between which the Service does not get the best path that it allows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Detour<'a> {
     pub entry: &'a str,
@@ -32,6 +35,10 @@ pub struct Detour<'a> {
     pub target: Option<&'a str>,
     pub family: Family,
     pub obstacle: Obstacle<'a>,
+    /// What is taken instead.
+    pub path: Option<Path>,
+    /// Why that is not the tunnel, if the Service allows one and the cause is another.
+    pub tunnel_obstacle: Option<Obstacle<'a>>,
 }
 
 /// The paths from all of a Service's entry nodes, summed up.
@@ -40,7 +47,8 @@ pub struct Summary<'a> {
     pub detours: Vec<Detour<'a>>,
     /// Where the path is direct, but not for every client.
     pub exceptions: Vec<Detour<'a>>,
-    forbids_nat: bool,
+    /// Between different nodes.
+    paths: BTreeSet<Path>,
     service: &'a Service,
     masqueraded: bool,
 }
@@ -57,45 +65,57 @@ impl<'a> Summary<'a> {
         let policy = Policy::of(view, service, assignment);
         let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
         let (mut detours, mut exceptions) = (Vec::new(), Vec::new());
-        let mut any_direct = false;
+        let mut paths = BTreeSet::new();
         for (host, address) in entries.of(service, assignment) {
             let arrival = |protocol: &_| Arrival::new(view.topology, policy, host, address, *protocol);
             let arrivals: Vec<_> = protocols.iter().map(arrival).collect();
             for &(family, target) in targets.iter().filter(|(family, _)| *family == Family::of(address)) {
-                let detour = |obstacle| Detour { entry: host.name(), target, family, obstacle };
+                let detour = |Choice { path, obstacle, next_obstacle }| {
+                    let tunnel_obstacle = next_obstacle.filter(|_| next_obstacle != obstacle);
+                    Some(Detour { entry: host.name(), target, family, obstacle: obstacle?, path, tunnel_obstacle })
+                };
                 for arrival in &arrivals {
                     let choice = arrival.choose(target);
-                    detours.extend(choice.obstacle.map(detour));
-                    if choice.path == Some(Path::Direct) {
-                        any_direct = true;
-                        exceptions.extend(arrival.exception(target).map(detour));
-                    }
+                    let exception = arrival.choose_for_exception(target).filter(|_| choice.path == Some(Path::Direct));
+                    paths.extend(exception.iter().chain([&choice]).filter_map(|choice| choice.path));
+                    detours.extend(detour(choice));
+                    exceptions.extend(exception.and_then(detour));
                 }
             }
         }
         detours.dedup();
         exceptions.dedup();
-        let mode = match any_direct {
+        paths.remove(&Path::Local);
+        let mode = match Vec::from_iter(&paths)[..] {
             _ if assignment.masqueraded => Mode::Nat,
-            _ if policy.wants_direct && detours.is_empty() && exceptions.is_empty() => Mode::Direct,
-            true if policy.forbids_nat => Mode::Direct,
-            true => Mode::Mixed,
-            false if policy.forbids_nat => Mode::Local,
-            false => Mode::Nat,
+            [] if policy.hands_over && detours.is_empty() && policy.allows(Path::Direct) => Mode::Direct,
+            [] if policy.hands_over && detours.is_empty() => Mode::Tunnel,
+            [] if policy.forbids_nat => Mode::Local,
+            [Path::Direct] => Mode::Direct,
+            [Path::Tunnel] => Mode::Tunnel,
+            [] | [_] => Mode::Nat,
+            _ => Mode::Mixed,
         };
-        Some(Self {
-            mode,
-            detours,
-            exceptions,
-            forbids_nat: policy.forbids_nat,
-            service,
-            masqueraded: assignment.masqueraded,
-        })
+        Some(Self { mode, detours, exceptions, paths, service, masqueraded: assignment.masqueraded })
     }
 
-    /// The Service asks for `direct`, and some of its traffic cannot have it.
-    pub fn falls_short(&self) -> bool {
-        self.service.request.forwarding == Forwarding::Direct && !self.detours.is_empty()
+    /// The path that the Service asks for by name, if some of its traffic cannot have it.
+    pub fn falls_short(&self) -> Option<Path> {
+        match self.service.request.forwarding {
+            _ if self.detours.is_empty() => None,
+            Forwarding::Direct => Some(Path::Direct),
+            Forwarding::Tunnel => Some(Path::Tunnel),
+            _ => None,
+        }
+    }
+
+    /// The nodes between which the tunnel is wanted and gets no answer, each with the port.
+    pub(crate) fn blocked_tunnels(&self) -> BTreeSet<(&'a str, u16)> {
+        let ends = |detour: &Detour<'a>| match detour.tunnel_obstacle.unwrap_or(detour.obstacle) {
+            Obstacle::TunnelBlocked(port) => Some([(detour.entry, port), (detour.target?, port)]),
+            _ => None,
+        };
+        self.detours.iter().chain(&self.exceptions).filter_map(ends).flatten().collect()
     }
 
     /// Whether only the first probes' answers are missing.
@@ -110,26 +130,33 @@ impl<'a> Summary<'a> {
 
     /// The mode and its reasons, in whole sentences.
     pub fn message(&self) -> String {
-        let exceptions = causes(&self.exceptions);
-        match (exceptions.is_empty(), self.forbids_nat, self.detours.is_empty()) {
-            (true, ..) => self.of_all_clients(),
-            (false, true, _) => format!("{} Some clients may get no answer. {exceptions}", self.of_all_clients()),
-            (false, false, true) => format!("Forwarding is direct, except that some clients get nat. {exceptions}"),
-            (false, false, false) => format!("{} Some other clients get nat too. {exceptions}", self.of_all_clients()),
+        let (all, exceptions) = (self.of_all_clients(), causes(self.exceptions.iter()));
+        let is_taken = |path| self.exceptions.iter().any(|exception| exception.path == path);
+        let fate = if is_taken(Some(Path::Nat)) { "get nat" } else { "take the tunnel" };
+        match (exceptions.is_empty(), is_taken(None), self.detours.is_empty()) {
+            (true, ..) => all,
+            (false, true, _) => format!("{all} Some clients may get no answer. {exceptions}"),
+            (false, false, true) => format!("Forwarding is direct, except that some clients {fate}. {exceptions}"),
+            (false, false, false) => format!("{all} Some other clients {fate}. {exceptions}"),
         }
     }
 
     fn of_all_clients(&self) -> String {
-        let (causes, asked) = (causes(&self.detours), annotation::FORWARDING);
-        if self.falls_short() {
+        let asked = annotation::FORWARDING;
+        let is_tunnelled = |detour: &&Detour<'_>| detour.path == Some(Path::Tunnel);
+        let tunnelled = causes(self.detours.iter().filter(is_tunnelled));
+        let causes = causes(self.detours.iter().filter(|detour| !is_tunnelled(detour)));
+        if let Some(path) = self.falls_short() {
             return format!(
-                "It asks for direct forwarding, which does not work between some nodes. A node that reaches no pod \
-                 refuses connections. {causes} Mend that, or set {asked}: auto to use nat there."
+                "It asks for {path} forwarding, which does not work between some nodes. A node that reaches no pod \
+                 refuses connections. {causes} Mend that, or set {asked}: auto to use another path there."
             );
         }
+        let keeping: Vec<_> = self.paths.iter().filter(|path| path.is_hand_over()).map(Path::to_string).collect();
+        let keeping = keeping.join(" or ");
+        let is_by_nat = self.detours.iter().any(|detour| detour.path == Some(Path::Nat));
         match (self.mode, causes.is_empty()) {
             _ if self.masqueraded => "Forwarding is nat: every pod sees the entry node, not the client.".to_owned(),
-            (Mode::Direct, true) => "Forwarding is direct: pods see the client's address.".to_owned(),
             (Mode::Local, true) => {
                 "Forwarding is local: a node uses its own pods, which see the client's address.".to_owned()
             }
@@ -137,25 +164,39 @@ impl<'a> Summary<'a> {
                 format!("Forwarding is nat, as {asked} asks: a pod on another node sees the entry node.")
             }
             (Mode::Nat, false) => format!("Forwarding is nat: a pod on another node sees the entry node. {causes}"),
-            (Mode::Mixed, _) => format!("Forwarding is direct, except that these nodes use nat. {causes}"),
-            (Mode::Direct | Mode::Local, false) => {
+            (_, false) if is_by_nat => format!("Forwarding is {keeping}, except that these nodes use nat. {causes}"),
+            (_, false) => {
                 format!("Pods see the client's address, but under policy Local some get no outside traffic. {causes}")
             }
+            (Mode::Tunnel, true) if tunnelled.is_empty() => format!("Forwarding is tunnel: {SEES_CLIENT}."),
+            (_, true) if tunnelled.is_empty() => format!("Forwarding is direct: {SEES_CLIENT}."),
+            (_, true) => format!("Forwarding is {keeping}: {SEES_CLIENT}. The tunnel is taken where direct return does not work. {tunnelled}"),
         }
     }
 }
 
-fn causes(detours: &[Detour<'_>]) -> String {
-    let mut groups: Vec<(Obstacle<'_>, BTreeSet<_>)> = Vec::new();
-    for &Detour { entry, target, obstacle, .. } in detours {
-        match groups.iter_mut().find(|(known, _)| *known == obstacle) {
-            Some((_, pairs)) => drop(pairs.insert((entry, target))),
-            None => groups.push((obstacle, BTreeSet::from([(entry, target)]))),
+impl Detour<'_> {
+    pub fn cause(&self) -> String {
+        match self.tunnel_obstacle {
+            Some(tunnel) => format!("{}. The tunnel is not taken either: {tunnel}", self.obstacle),
+            None => self.obstacle.to_string(),
+        }
+    }
+}
+
+fn causes<'d, 'a: 'd>(detours: impl Iterator<Item = &'d Detour<'a>>) -> String {
+    let mut groups: Vec<(&Detour<'_>, BTreeSet<_>)> = Vec::new();
+    for detour in detours {
+        let is_alike = |known: &Detour<'_>| (known.obstacle, known.tunnel_obstacle) == (detour.obstacle, detour.tunnel_obstacle);
+        match groups.iter_mut().find(|(known, _)| is_alike(known)) {
+            Some((_, pairs)) => drop(pairs.insert((detour.entry, detour.target))),
+            None => groups.push((detour, BTreeSet::from([(detour.entry, detour.target)]))),
         }
     }
     let pair = |(entry, target): &(&str, Option<&str>)| format!("{entry} to {}", target.unwrap_or("elsewhere"));
-    let sentence =
-        |(obstacle, pairs): &(_, BTreeSet<_>)| format!("From {}: {obstacle}.", text::some(pairs.iter().map(pair)));
+    let sentence = |(detour, pairs): &(&Detour<'_>, BTreeSet<_>)| {
+        format!("From {}: {}.", text::some(pairs.iter().map(pair)), detour.cause())
+    };
     let mut sentences: Vec<_> = groups.iter().take(3).map(sentence).collect();
     if groups.len() > sentences.len() {
         sentences.push("moorlb explain lists the other causes.".to_owned());

@@ -14,6 +14,7 @@ pub enum Obstacle<'a> {
     NoAgent(&'a str),
     Problem(&'a str, &'a str),
     NoUplink(&'a str),
+    NoEthernet(&'a str),
     MissingFamily(&'a str, Family),
     Unsteered(&'a str, &'a str),
     NoEgressHook(&'a str),
@@ -28,6 +29,17 @@ pub enum Obstacle<'a> {
     Preceded(&'a str, &'a str),
     Unanswered,
     Probing,
+    OldAgent(&'a str),
+    NoTunnel(&'a str, &'a str),
+    TunnelGap(&'a str, &'a str),
+    TunnelPorts(u16, u16),
+    NoCommonFamily,
+    TunnelKeys,
+    /// At this UDP port.
+    TunnelBlocked(u16),
+    /// For packets of this size.
+    Narrow(u32),
+    NoFragments,
     /// Only for the clients that `node` routes by another link than `link`.
     RoutedElsewhere {
         node: &'a str,
@@ -44,11 +56,12 @@ pub enum Obstacle<'a> {
 impl fmt::Display for Obstacle<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Sctp => f.write_str("SCTP is not steered"),
+            Self::Sctp => f.write_str("SCTP has no direct path"),
             Self::OutsideCluster => f.write_str("the endpoints name no node"),
             Self::NoAgent(node) => write!(f, "no agent on {node} has reported"),
             Self::Problem(node, problem) => write!(f, "{node} has no eBPF steering ({problem})"),
-            Self::NoUplink(node) => write!(f, "the address of {node} is on a bridge or tunnel, not an Ethernet link"),
+            Self::NoUplink(node) => write!(f, "the agent on {node} steers on no link that has the node's address"),
+            Self::NoEthernet(node) => write!(f, "the address of {node} is not on an Ethernet link"),
             Self::MissingFamily(node, family) => write!(f, "{node} has no {family} rules; moorlb doctor says why"),
             Self::Unsteered(node, cause) => write!(f, "on {node} {cause}"),
             Self::NoEgressHook(node) => {
@@ -78,6 +91,27 @@ impl fmt::Display for Obstacle<'_> {
                 "probes go unanswered; check that both agents run and that the nodes share an Ethernet segment",
             ),
             Self::Probing => f.write_str("the path is still being probed"),
+            Self::OldAgent(node) => write!(f, "the agent on {node} is of a release without the tunnel"),
+            Self::NoTunnel(node, problem) => write!(f, "{node} has no tunnel ({problem})"),
+            Self::TunnelGap(node, cause) => write!(f, "on {node} {cause}"),
+            Self::TunnelPorts(one, other) => {
+                write!(f, "the agents have the tunnel ports {one} and {other}; give all the same --tunnel-port")
+            }
+            Self::NoCommonFamily => f.write_str("the nodes have no InternalIPs of one family"),
+            Self::TunnelKeys => f.write_str(
+                "the agents have different versions of the Secret moorlb-key; see that both reach the API server",
+            ),
+            Self::TunnelBlocked(port) => {
+                write!(f, "the tunnel's probes go unanswered; open UDP/{port} between the nodes' InternalIPs")
+            }
+            Self::Narrow(mtu) => write!(
+                f,
+                "the network between the nodes drops packets of {mtu} bytes; lower the MTU of their links to what it \
+                 carries"
+            ),
+            Self::NoFragments => f.write_str(
+                "the network between the nodes drops fragments, which the tunnel needs for large datagrams; let them pass",
+            ),
             Self::RoutedElsewhere { node, link, client } => write!(
                 f,
                 "{node} has no route by {link} to some clients, such as {client}; give it the route that the entry \

@@ -23,6 +23,7 @@ pub fn of_another_nodes_report(mut report: NodeReportStatus) -> NodeReportStatus
     }
     if let Some(steer) = &mut report.steer {
         steer.traffic.clear();
+        steer.tunnel.iter_mut().for_each(|tunnel| tunnel.working.clear());
         for link in &mut steer.links {
             link.ipv4.direct.clear();
             link.ipv6.direct.clear();

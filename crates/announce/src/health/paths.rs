@@ -1,4 +1,4 @@
-//! Finds out, for each path that is needed, whether direct server return works on it.
+//! Finds out, for each path that is needed, whether direct server return or the tunnel works on it.
 //!
 //! A check sends each [`Part`] again until it is answered. What stays unanswered while the plain probe gets through
 //! names the cause. Real traffic only brings a check forward, so no client can change a verdict.
@@ -15,12 +15,13 @@ use super::checker::{Check, HealthChecker};
 use crate::{Time, millis};
 
 /// Each part with the verdict that its loss means, the worst first.
-const PARTS: [(Part, Verdict); 4] = [
+const DIRECT_PARTS: [(Part, Verdict); 4] = [
     (Part::Datagram, Verdict::Filtered),
     (Part::Syn, Verdict::Filtered),
     (Part::Ack, Verdict::Stateful),
     (Part::Fragment, Verdict::Tracked),
 ];
+const TUNNEL_PARTS: [(Part, Verdict); 2] = [(Part::Full, Verdict::Narrow), (Part::Oversize, Verdict::NoFragments)];
 
 /// The first look for answers comes early, because a new Service's rules wait for it.
 const FIRST_TIMEOUT: Duration = millis(10);
@@ -54,8 +55,8 @@ pub struct PathTotals {
     pub probes: u64,
     /// Checks that missing handshakes have brought forward.
     pub triggered: u64,
-    /// How often a path that was direct has got each other verdict.
-    pub failures: BTreeMap<Verdict, u64>,
+    /// By whether it is the tunnel: how often a path that was flawless has got each other verdict.
+    pub failures: BTreeMap<(bool, Verdict), u64>,
 }
 
 #[derive(Debug)]
@@ -137,8 +138,8 @@ impl PathProber {
         let mut probes = Vec::new();
         for (path, misses) in due.iter().filter_map(|id| self.checker.get(id)) {
             self.serial = self.serial.wrapping_add(1);
-            let needs_control = misses > 0 || path.verdict.is_some_and(|verdict| verdict != Verdict::Direct);
-            let parts = path.progress.missing().map(|(part, _)| part).chain(needs_control.then_some(Part::Plain));
+            let needs_control = misses > 0 || path.verdict.is_some_and(|verdict| !verdict.is_flawless());
+            let parts = path.missing().map(|(part, _)| part).chain(needs_control.then_some(Part::Plain));
             probes.extend(parts.map(|part| Probe { path: path.ends, part, serial: self.serial }));
         }
         self.totals.probes += probes.len() as u64;
@@ -162,8 +163,8 @@ impl PathProber {
         let mut concluded = Vec::new();
         for (id, path) in self.checker.iter_mut() {
             let Some(outcome) = path.outcome.take() else { continue };
-            if path.verdict == Some(Verdict::Direct) && outcome != Verdict::Direct {
-                *self.totals.failures.entry(outcome).or_default() += 1;
+            if path.is_flawless() && !outcome.is_flawless() {
+                *self.totals.failures.entry((id.is_tunnel(), outcome)).or_default() += 1;
             }
             self.verdicts.insert(id.clone(), path.conclude(outcome, now));
             concluded.push((id.clone(), path.needs_watching()));
@@ -183,17 +184,34 @@ impl Path {
         Self { ends, verdict, progress, outcome: None, checked_at: Time::ZERO, repeats: 0, hold_down }
     }
 
+    /// The parts of its check, and the verdict if all pass.
+    fn check(&self) -> (&'static [(Part, Verdict)], Verdict) {
+        match self.ends {
+            PathEnds::Direct(_) => (&DIRECT_PARTS, Verdict::Direct),
+            PathEnds::Tunnel(_) => (&TUNNEL_PARTS, Verdict::Tunnel),
+        }
+    }
+
+    fn missing(&self) -> impl Iterator<Item = (Part, Verdict)> {
+        self.check().0.iter().copied().filter(|(part, _)| !self.progress.answered.contains(part))
+    }
+
+    fn is_flawless(&self) -> bool {
+        self.verdict.is_some_and(Verdict::is_flawless)
+    }
+
     fn take_answers(&mut self, answered: impl Fn(&Probe) -> bool) {
         let is_answered = |part: &Part| answered(&Probe { path: self.ends, part: *part, serial: 0 });
-        let parts: Vec<_> = PARTS.iter().map(|(part, _)| *part).chain([Part::Plain]).filter(is_answered).collect();
+        let (parts, best) = self.check();
+        let parts: Vec<_> = parts.iter().map(|(part, _)| *part).chain([Part::Plain]).filter(is_answered).collect();
         if parts.is_empty() {
             return;
         }
         self.progress.silent_tries = 0;
         self.progress.plain_answers += u32::from(parts.contains(&Part::Plain));
         self.progress.answered.extend(parts);
-        if self.progress.missing().next().is_none() {
-            self.outcome = Some(Verdict::Direct);
+        if self.missing().next().is_none() {
+            self.outcome = Some(best);
         }
     }
 
@@ -202,8 +220,8 @@ impl Path {
         self.progress = Progress::default();
         self.checked_at = now;
         let mut verdict = outcome;
-        if outcome != Verdict::Direct {
-            self.hold_down.fail(self.verdict == Some(Verdict::Direct), outcome, now);
+        if !outcome.is_flawless() {
+            self.hold_down.fail(self.is_flawless(), outcome, now);
         } else if !self.hold_down.pass(now) {
             verdict = self.verdict.unwrap_or(outcome);
         }
@@ -212,11 +230,11 @@ impl Path {
     }
 
     fn is_on_its_way_back(&self) -> bool {
-        self.verdict != Some(Verdict::Direct) && self.hold_down.passing_since.is_some()
+        !self.is_flawless() && self.hold_down.passing_since.is_some()
     }
 
     fn needs_watching(&self) -> bool {
-        self.is_on_its_way_back() || (self.verdict != Some(Verdict::Direct) && self.repeats < WATCHFUL_CHECKS)
+        self.is_on_its_way_back() || (!self.is_flawless() && self.repeats < WATCHFUL_CHECKS)
     }
 }
 
@@ -230,9 +248,9 @@ impl Check for Path {
     }
 
     fn missed(&mut self, _: u32) -> bool {
+        let cause = self.missing().next().map(|(_, cause)| cause);
         let progress = &mut self.progress;
         progress.silent_tries += 1;
-        let cause = progress.missing().next().map(|(_, cause)| cause);
         let suspected = if progress.answered.is_empty() { Some(Verdict::Unanswered) } else { cause };
         if progress.plain_answers >= PLAIN_ANSWERS_FOR_A_CAUSE {
             self.outcome = cause;
@@ -243,12 +261,6 @@ impl Check for Path {
             self.outcome = suspected;
         }
         self.outcome.is_none()
-    }
-}
-
-impl Progress {
-    fn missing(&self) -> impl Iterator<Item = (Part, Verdict)> {
-        PARTS.into_iter().filter(|(part, _)| !self.answered.contains(part))
     }
 }
 

@@ -7,7 +7,7 @@ use moorlb_net::Family;
 use crate::nft::{self, TABLE};
 
 /// The names of the ruleset's counters.
-pub(super) const REASONS: [&str; 7] = [
+pub(super) const REASONS: [&str; 8] = [
     "SourceRange",
     "NoBackend",
     "UndeclaredPort",
@@ -15,6 +15,7 @@ pub(super) const REASONS: [&str; 7] = [
     "UnknownConnection",
     "InvalidState",
     "RulesChanging",
+    "TunnelUntranslated",
 ];
 
 #[derive(Default)]

@@ -78,7 +78,7 @@ pub(super) fn keeps_all(old: &ServiceRules, new: &ServiceRules) -> bool {
 
 fn is_stale(flow: &Flow, was_ours: bool, rules: Option<&ServiceRules>) -> bool {
     match rules {
-        Some(rules) if !rules.admits(flow.client) => true,
+        Some(rules) if !rules.admits(flow.client.ip()) => true,
         Some(rules) if !rules.delegated => !has_backend(rules, flow),
         _ => was_ours && flow.is_translated(),
     }

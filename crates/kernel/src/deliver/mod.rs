@@ -17,6 +17,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use moorlb_net::Protocol;
+use moorlb_net::mark::Marks;
 use moorlb_net::rules::{NodeRules, RuleChanges, Services};
 
 use self::drops::Drops;
@@ -31,6 +32,7 @@ use crate::nft::{self, Error, Monitor};
 pub struct Deliver {
     support: Support,
     expiry: Duration,
+    marks: Marks,
     monitor: Monitor,
     /// What was last asked for.
     tables: Tables,
@@ -43,11 +45,12 @@ pub struct Deliver {
 
 impl Deliver {
     /// Changes nothing. The tables stop acting `expiry` after the last [`Self::load`] or [`Self::renew`].
-    pub fn open(expiry: Duration) -> Result<Self, Error> {
+    pub fn open(expiry: Duration, marks: Marks) -> Result<Self, Error> {
         nft::version()?;
         Ok(Self {
             support: Support::presumed(),
             expiry,
+            marks,
             monitor: Monitor::open()?,
             tables: Tables::default(),
             is_loaded: false,
@@ -130,7 +133,7 @@ impl Deliver {
         let mut script = String::new();
         for (family, missing) in self.support.tables() {
             script += &ruleset::delete(family);
-            script += &ruleset::create(family, missing);
+            script += &ruleset::create(family, missing, self.marks);
             script += &ruleset::renew(family, self.expiry);
         }
         self.tables = Tables::default();

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use moorlb_net::affinity::{BUCKET_SEED, BUCKETS, POD_PRIORITY};
-use moorlb_net::mark::Mark;
+use moorlb_net::mark::{Mark, Marks};
 use moorlb_net::rules::BackendGroup;
-use moorlb_net::{Family, KEPT_PRIORITY, LOCAL_PRIORITY, UNREAD_PRIORITY};
+use moorlb_net::{Family, KEPT_PRIORITY, LOCAL_PRIORITY, UNREAD_PRIORITY, tunnel};
 
 use super::drops::REASONS;
 use super::numbers::{
@@ -54,12 +54,18 @@ pub(super) fn delete(family: Family) -> String {
     format!("add table {0} {TABLE}\ndelete table {0} {TABLE}\n", keyword(family))
 }
 
-pub(super) fn create(family: Family, missing: &BTreeSet<Feature>) -> String {
+pub(super) fn create(family: Family, missing: &BTreeSet<Feature>, marks: Marks) -> String {
+    let Mark { value, mask } = marks.for_tunnel();
     let mut present: Vec<_> =
         Feature::ALL.into_iter().filter(|one| !missing.contains(one)).map(Feature::keyword).collect();
     present.push(keyword(family));
     let lines: Vec<_> = include_str!("ruleset.nft").lines().filter(|line| applies(line, &present)).collect();
     let text = (lines.join("\n") + "\n")
+        .replace("$came_by_tunnel", "ct mark & $tunnel_mask == $tunnel_value ct status dnat")
+        .replace("$tunnel_mask", &format!("{mask:#x}"))
+        .replace("$tunnel_value", &format!("{value:#x}"))
+        .replace("$other_bits", &format!("{:#x}", !mask))
+        .replace("$tunnel", &format!("{:?}", tunnel::LINK))
         .replace("$generated", &(draw_chains() + &Side::ALL.map(side_chains).concat()))
         .replace("$prefixes", &prefix_rules(family))
         .replace("$copy", &copy_rules())
@@ -107,6 +113,8 @@ fn expand(text: String, family: Family) -> String {
         // These two need not use the Node's podCIDRs. Other programs' bridges and tunnels can have similar names.
         ("$from_calico_pod", r#"iifname "cali*" meta iifkind "veth""#),
         ("$from_cilium_pod", r#"iifname "lxc*" iifname != "lxcbr*" meta iifkind { "veth", "netkit" }"#),
+        // With br_netfilter, a bridge shows these chains its guests' frames too.
+        ("$only_passing", "iif @bridges iif . ether daddr != @bridge_macs"),
         ("$buckets", &format!("mod {BUCKETS} seed {BUCKET_SEED:#x}")),
         ("$max_clients", &MAX_CLIENTS.to_string()),
         ("$briefly", "size 131072; flags dynamic, timeout; timeout 2s;"),
@@ -237,7 +245,7 @@ mod tests {
                     crate::nft::commit(&script).unwrap();
                     crate::nft::run(&["list", "table", keyword(family), TABLE], "").unwrap()
                 };
-                let plain = listing_after(create(family, &BTreeSet::new()));
+                let plain = listing_after(create(family, &BTreeSet::new(), Marks::default()));
                 assert!(listing_after(add_marking(family, "0x20".parse().unwrap())).contains("0x00000020"));
                 assert_eq!(listing_after(delete_marking(family)), plain);
             }
@@ -248,7 +256,7 @@ mod tests {
     fn the_rules_load_without_each_optional_feature() {
         in_namespace(|| {
             for (family, feature) in Family::BOTH.into_iter().flat_map(|family| Feature::ALL.map(|one| (family, one))) {
-                crate::nft::commit(&(delete(family) + &create(family, &[feature].into()))).unwrap();
+                crate::nft::commit(&(delete(family) + &create(family, &[feature].into(), Marks::default()))).unwrap();
                 let listing = crate::nft::run(&["list", "table", keyword(family), TABLE], "").unwrap();
                 assert!(!listing.contains(feature.keyword()), "{feature:?}");
             }

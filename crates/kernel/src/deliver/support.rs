@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use moorlb_net::Family;
+use moorlb_net::mark::Marks;
 
 use super::ruleset::{self, Feature};
 use crate::host;
@@ -64,7 +65,7 @@ impl Support {
 }
 
 fn survey_family(family: Family) -> Result<Result<BTreeSet<Feature>, Absence>, Error> {
-    let refusal = |missing: &_| nft::refusal(&(ruleset::delete(family) + &ruleset::create(family, missing)));
+    let refusal = |missing: &_| nft::refusal(&(ruleset::delete(family) + &ruleset::create(family, missing, Marks::default())));
     let mut missing = BTreeSet::new();
     if refusal(&missing)?.is_none() {
         return Ok(Ok(missing));

@@ -28,7 +28,7 @@ pub(super) struct Group {
     /// What the other nodes use while this one is away. It may never have seen that, having been down or cut off.
     others: Option<Choice>,
     /// Whom to pass a flow for which this node has no pod.
-    successor: Option<NodeId>,
+    successor: Option<u32>,
     flags: u32,
 }
 
@@ -43,16 +43,17 @@ pub(super) struct Pods {
 impl Group {
     pub(super) fn new(node: NodeId, service: ServiceId, affinity: Option<Duration>, spread: &Spread) -> Self {
         let flags =
-            [(affinity.is_some(), layout::AFFINITY), (spread.serves, layout::SERVES), (spread.relays, layout::RELAYS)];
+            [(affinity.is_some(), layout::AFFINITY), (spread.serves, layout::SERVES), (spread.relays, layout::RELAYS), (spread.tunnels, layout::TUNNELS)];
         let flags = flags.into_iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
         let mut group =
             Self { service, choice: None, pods: None, by_address: None, others: None, successor: None, flags };
-        let nodes = |path| spread.shares.iter().filter(move |share| share.path == path && share.weight > 0);
+        let in_use = spread.shares.iter().filter(|share| share.weight > 0);
+        let peers = in_use.clone().filter(|share| share.path.is_hand_over());
         if spread.shares.iter().all(|share| share.weight == 0) {
             return group;
         }
         let maglev = Choice::maglev(Arc::clone(&spread.shares));
-        let has_others = nodes(Path::Local).next().is_some() && nodes(Path::Direct).next().is_some();
+        let has_others = in_use.clone().any(|share| share.path == Path::Local) && peers.clone().next().is_some();
         if let Some(timeout) = affinity.filter(|_| !spread.pods.is_empty()) {
             let others: Vec<_> = spread.pods.iter().copied().filter(|pod| pod.path != Path::Local).collect();
             group.choice = Some(Choice::by_pod(&spread.pods, &spread.shares));
@@ -66,8 +67,8 @@ impl Group {
         }
         if !spread.serves {
             group.others = None;
-            group.successor =
-                nodes(Path::Direct).map(|share| share.node).min_by_key(|next| next.0.wrapping_sub(node.0));
+            let next = peers.min_by_key(|next| next.node.0.wrapping_sub(node.0));
+            group.successor = next.map(|next| tables::place(next.node, next.path));
         }
         group
     }
@@ -83,7 +84,7 @@ impl Group {
         let hint = |choice| if can_move(route) { key(choice) } else { 0 };
         let mut value = self.bare(route, key(&self.choice), earlier);
         value.ranges = ranges;
-        value.choices[FALLBACK] = self.successor.map_or(hint(&self.others), |node| node.0.into());
+        value.choices[FALLBACK] = self.successor.map_or(hint(&self.others), u64::from);
         if let Some(pods) = &self.pods {
             value.choices[BY_ADDRESS] = hint(&self.by_address);
             value.flags |= pods.version << POD_SET_SHIFT;
@@ -136,7 +137,7 @@ pub(super) fn steered(rules: &ServiceRules) -> impl Iterator<Item = (&Route, &Sp
 
 pub(super) fn needs_egress_hook(rules: &ServiceRules) -> bool {
     steered(rules)
-        .any(|(route, _)| route.frontend.port.protocol == Protocol::Udp && route.entrance == Entrance::ThisNode)
+        .any(|(route, _)| route.frontend.port.protocol != Protocol::Tcp && route.entrance == Entrance::ThisNode)
 }
 
 /// The key of a list of source ranges. It is never 0, which admits all.

@@ -15,6 +15,7 @@ pub(super) const FLOATING: u32 = 2;
 pub(super) const OWN: u32 = 4;
 pub(super) const SERVES: u32 = 8;
 pub(super) const RELAYS: u32 = 16;
+pub(super) const TUNNELS: u32 = 32;
 pub(super) const POD_SET_SHIFT: u32 = 8;
 
 pub(super) const ALIVE: u32 = 1;
@@ -23,6 +24,7 @@ pub(super) const NO_EGRESS_HOOK: u32 = 2;
 pub(super) const BROKEN: u32 = 4;
 pub(super) const SYMMETRIC: u32 = 16;
 pub(super) const MARKED: u32 = 64;
+pub(super) const TUNNELLED: u32 = 256;
 
 /// The state of a flow, from `bpf/memory.h`.
 pub(super) const CLOSED: u32 = 2;
@@ -67,8 +69,15 @@ plain_data! {
     struct SenderKey { mac: [u8; 6], zero: [u8; 2] }
     struct AnswerKey { link: u32, node: u32, probe: u32 }
     struct HopKey { link: u32, node: u32, is_ipv6: u32 }
-    struct SeenValue { counts: [u32; 5], zero: u32, taken: [u8; 16], strayed: [u8; 16] }
+    struct SeenValue { counts: [u32; 6], taken: [u8; 16], strayed: [u8; 16] }
     struct Counts { packets: u64, bytes: u64, connections: u64 }
+    struct TunnelSettings {
+        key: [u8; 8], former_key: [u8; 8], former_until: u32, link: u32, splitter: u32, node: u32, mark: u32,
+        port: [u8; 2], has_raw_links: u8, has_exits: u8, addresses: [[u8; 16]; 2],
+    }
+    struct End { address: [u8; 16], key: [u8; 8], room: u32, replies_via: u32, replied: u32, zero: u32 }
+    struct Exit { link: u32, family: u32, address: [u8; 16] }
+    struct LinkValue { bridge: u32, mac: [u8; 6], zero: [u8; 2] }
 }
 
 impl From<&Frontend> for FrontendKey {

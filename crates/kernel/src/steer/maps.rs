@@ -10,12 +10,13 @@ use aya::Pod;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use moorlb_net::health::{Clients, Hop, Seen};
 use moorlb_net::rules::Neighbors;
+use moorlb_net::tunnel::{self, TunnelPeer};
 use moorlb_net::{Family, Mac, NodeId, Peer};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::layout::{
     ALIVE, AnswerKey, BROKEN, CLOSED, HopKey, MARKED, NO_EGRESS_HOOK, POSITION, PeerKey, PeerValue, SYMMETRIC,
-    SeenValue, SenderKey, Settings, TICK_SHIFT,
+    SeenValue, SenderKey, Settings, TICK_SHIFT, TUNNELLED,
 };
 use super::object;
 
@@ -28,6 +29,8 @@ pub(super) struct Maps {
     answers: HashMap<MapData, AnswerKey, u8>,
     seen: HashMap<MapData, HopKey, SeenValue>,
     pub(super) flows: MapData,
+    /// The index of the tunnel's link, and by each id that stands for a tunnel, the node that it leads to.
+    tunnel: (u32, BTreeMap<u32, NodeId>),
     expiry: Duration,
 }
 
@@ -47,6 +50,7 @@ impl Maps {
             answers: Map::HashMap(take(maps, "moorlb_heard_1")?).try_into()?,
             seen: Map::HashMap(take(maps, "moorlb_seen_1")?).try_into()?,
             flows: take(maps, "moorlb_flows_1")?,
+            tunnel: Default::default(),
             expiry,
         };
         maps.reread()?;
@@ -60,7 +64,8 @@ impl Maps {
 
     pub(super) fn write_peers(
         &mut self,
-        Neighbors { peers, aliases, broken, symmetric, marked, .. }: &Neighbors,
+        Neighbors { peers, aliases, broken, symmetric, marked, links, tunnel, .. }: &Neighbors,
+        tunnel_link: u32,
         without_egress_hook: &BTreeSet<u32>,
     ) -> Result<(), MapError> {
         let peers = &peers[..peers.len().min(self.peers.capacity)];
@@ -79,7 +84,17 @@ impl Maps {
             (PeerKey { link: peer.link, node: peer.node.0 }, value)
         };
         self.senders.replace(&macs.map(sender).collect())?;
-        self.peers.replace(&peers.iter().map(entry).collect())
+        let mut entries: BTreeMap<_, _> = peers.iter().map(entry).collect();
+        let ends = tunnel.iter().filter(|_| tunnel_link != 0).flat_map(|tunnel| &tunnel.peers);
+        self.tunnel = (tunnel_link, ends.clone().map(|peer| (peer.node.by_tunnel().0, peer.node)).collect());
+        for (link, peer) in ends.flat_map(|peer| links.keys().chain([&tunnel_link]).map(move |link| (*link, peer))) {
+            if entries.len() + 2 <= self.peers.capacity {
+                for (node, value) in by_tunnel(peer, without_egress_hook.contains(&link)) {
+                    entries.entry(PeerKey { link, node: node.0 }).or_insert(value);
+                }
+            }
+        }
+        self.peers.replace(&entries)
     }
 
     /// Tells the program that its agent was alive `seconds_ago`.
@@ -94,21 +109,30 @@ impl Maps {
     }
 
     pub(super) fn take_answers(&mut self) -> Result<BTreeSet<AnswerKey>, MapError> {
-        Ok(drain(&mut self.answers)?.into_iter().map(|(key, _)| key).collect())
+        let named = |key: AnswerKey| AnswerKey { link: if key.link == self.tunnel.0 { tunnel::INDEX } else { key.link }, ..key };
+        Ok(drain(&mut self.answers)?.into_iter().map(|(key, _)| named(key)).collect())
     }
 
     pub(super) fn take_seen(&mut self) -> Result<BTreeMap<Hop, Seen>, MapError> {
-        let read = |(key, value): (HopKey, SeenValue)| {
-            let [opened, completed, udp_flows, taken, strayed] = value.counts;
-            let clients = |count, last| Clients { count, last: (count > 0).then(|| IpAddr::from(last).to_canonical()) };
-            let (taken, strayed) = (clients(taken, value.taken), clients(strayed, value.strayed));
+        let mut traffic = BTreeMap::<_, Seen>::new();
+        for (key, value) in drain(&mut self.seen)? {
             let family = if key.is_ipv6 == 0 { Family::V4 } else { Family::V6 };
-            (
-                Hop { link: key.link, family, node: NodeId(key.node) },
-                Seen { opened, completed, udp_flows, taken, strayed },
-            )
-        };
-        Ok(drain(&mut self.seen)?.into_iter().map(read).collect())
+            let hop = match self.tunnel.1.get(&key.node) {
+                Some(node) => Hop::by_tunnel(*node),
+                None if key.link == self.tunnel.0 => Hop::by_tunnel(NodeId(key.node)),
+                None => Hop { link: key.link, family, node: NodeId(key.node) },
+            };
+            let [opened, completed, udp_flows, taken, strayed, replied] = value.counts;
+            let clients = |count, last| Clients { count, last: (count > 0).then(|| IpAddr::from(last).to_canonical()) };
+            // A tunnel has one count for each link and family.
+            let seen = traffic.entry(hop).or_default();
+            seen.opened += opened;
+            seen.completed += completed;
+            seen.udp_flows += udp_flows;
+            seen.replied |= replied > 0;
+            (seen.taken, seen.strayed) = (clients(taken, value.taken), clients(strayed, value.strayed));
+        }
+        Ok(traffic)
     }
 
     pub(super) fn count_flows(&self) -> io::Result<usize> {
@@ -149,11 +173,22 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Mirror<K, V> {
         Ok(())
     }
 
-    fn replace(&mut self, wanted: &BTreeMap<K, V>) -> Result<(), MapError> {
+    pub(super) fn replace(&mut self, wanted: &BTreeMap<K, V>) -> Result<(), MapError> {
         let unwanted: Vec<_> = self.known.keys().copied().filter(|key| !wanted.contains_key(key)).collect();
         unwanted.iter().try_for_each(|key| self.remove(key))?;
         wanted.iter().try_for_each(|(key, value)| self.insert(*key, *value))
     }
+}
+
+/// A peer's entries for one link. The one under its own id is for a link without a direct path to it: that takes no new
+/// flow, but lets this node ask the peer about an older one.
+fn by_tunnel(peer: &TunnelPeer, lacks_egress_hook: bool) -> [(NodeId, PeerValue); 2] {
+    let value = |is_open: bool| {
+        let broken = if is_open { 0 } else { BROKEN | BROKEN << 1 };
+        let flags = ALIVE | broken | if lacks_egress_hook { NO_EGRESS_HOOK } else { 0 };
+        PeerValue { mac: [0; 6], own_mac: [0; 6], flags: TUNNELLED | if peer.alive { flags } else { 0 } }
+    };
+    [(peer.node.by_tunnel(), value(peer.proven)), (peer.node, value(false))]
 }
 
 /// Each entry is read just before it goes, so that hardly a count is lost.
@@ -175,7 +210,7 @@ pub(super) fn capacity(map: &MapData) -> Result<usize, MapError> {
 }
 
 /// The program's clock, as it was `seconds_ago`.
-fn ticks(seconds_ago: i64) -> i64 {
+pub(super) fn ticks(seconds_ago: i64) -> i64 {
     let now = clock_gettime(ClockId::Monotonic);
     let nanoseconds = (now.tv_sec - seconds_ago) * 1_000_000_000 + i64::from(now.tv_nsec as i32);
     nanoseconds >> TICK_SHIFT

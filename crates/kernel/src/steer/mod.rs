@@ -4,6 +4,7 @@
 //! Every call blocks, and acts on the calling thread's network namespace.
 
 mod attachment;
+mod device;
 mod image;
 mod layout;
 mod maglev;
@@ -15,31 +16,44 @@ mod tables;
 mod tc;
 #[cfg(test)]
 mod tests;
+mod translated;
+mod tunnel;
 mod usage;
 mod verifier;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aya::programs::{SchedClassifier, TcAttachType};
-use moorlb_net::health::{Hop, Probe, Seen};
-use moorlb_net::rules::{Neighbors, RuleChanges, ServiceId, ServiceRules, Services};
+use moorlb_net::health::{Hop, PathEnds, Probe, Seen};
+use moorlb_net::{Family, Protocol};
+use moorlb_net::rules::{Framing, Neighbors, RuleChanges, ServiceId, ServiceRules, Services};
 pub use moorlb_net::rules::{Outcome, Traffic};
+use moorlb_net::tunnel::LINK;
 use socket2::{Domain, Socket, Type};
 
-use self::attachment::Attachment;
+use self::attachment::{Attachment, Role};
+use self::device::{Devices, Indexes};
 use self::maps::Maps;
-use self::object::Program;
+use self::object::Programs;
 use self::services::{Scope, ServiceMaps};
 use self::tc::Tc;
+use self::tunnel::TunnelMaps;
 
 const WRITE: &str = "write the eBPF maps";
+/// How soon the tunnel's routes and rules come back after someone has deleted them.
+const TUNNEL_REFRESH: Duration = Duration::from_secs(2);
 
 pub struct Steer {
     maps: Maps,
     services: ServiceMaps,
-    ingress: Program,
-    egress: Program,
+    tunnel: TunnelMaps,
+    programs: Programs,
+    devices: Devices,
+    indexes: Indexes,
+    tunnel_faults: BTreeMap<Option<Family>, String>,
+    /// When the tunnel's links are to be looked at next. `None` while there is no tunnel and nothing is left of one.
+    tunnel_due: Option<Instant>,
     attachment: Attachment,
     neighbors: Neighbors,
     /// Sends probes. It is bound to no protocol, so it receives nothing.
@@ -77,17 +91,22 @@ impl Steer {
             maps: Maps::new(&mut loaded.maps, expiry).context("read the eBPF maps")?,
             inherited: !services.is_empty(),
             services,
-            ingress: loaded.ingress,
-            egress: loaded.egress,
+            tunnel: TunnelMaps::new(&mut loaded.maps).context("read the eBPF maps")?,
+            programs: loaded.programs,
+            devices: Devices::open().context("open a netlink socket")?,
+            indexes: Indexes::default(),
+            tunnel_faults: BTreeMap::new(),
+            tunnel_due: None,
             attachment,
             neighbors: Neighbors::default(),
             socket: Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None).context("open a packet socket")?,
         })
     }
 
-    /// How many instructions the verifier went through, for the larger of the two programs.
+    /// How many instructions the verifier went through, for the largest program.
     pub fn processed(&self) -> Option<u32> {
-        self.ingress.processed.max(self.egress.processed)
+        let Programs { ingress, egress, wrap, lift, keep } = &self.programs;
+        [ingress, egress, wrap, lift, keep].into_iter().filter_map(|program| program.processed).max()
     }
 
     /// Whether an earlier agent's frontends are in the maps, and [`Self::load`] has not replaced them yet.
@@ -104,12 +123,23 @@ impl Steer {
         // Fresh maps are filled before the program that uses them replaces one that works.
         self.maps.reread().context("read the eBPF maps")?;
         self.services.reread().context("read the eBPF maps")?;
+        self.tunnel.reread().context("read the eBPF maps")?;
+        // An agent that knows of no tunnel has not steered SCTP.
+        let was_steered = self.tunnel.settings.get(&0, 0).context("read the eBPF maps")?.node != 0;
+        self.tunnel_due = Some(Instant::now());
+        self.make_tunnel();
         self.write_peers()?;
         let full = self.services.write(neighbors.node, &services, Scope::All).context(WRITE)?;
         self.renew()?;
         self.attachment.reset();
-        self.attachment.want(&neighbors.links, needs_egress_hook(&services));
+        self.attachment.want(self.roles());
+        self.attachment.want_egress(needs_egress_hook(&services));
+        let is_new_to_a_link = self.attachment.lacks_a_link().context("list the tc filters")?;
+        let unseen: &[_] = if is_new_to_a_link { &Protocol::ALL } else if was_steered { &[] } else { &[Protocol::Sctp] };
+        translated::keep(&self.programs.keep, unseen);
         let outcome = self.repair()?;
+        // Those that have begun meanwhile.
+        translated::keep(&self.programs.keep, unseen);
         self.inherited = false;
         Ok(Outcome { full, ..outcome })
     }
@@ -118,10 +148,13 @@ impl Steer {
     pub fn update(&mut self, neighbors: &Neighbors, changes: &RuleChanges) -> Result<Outcome, Error> {
         let changes: Vec<_> = changes.iter().map(|(id, rules)| (*id, rules.as_deref())).collect();
         if self.neighbors != *neighbors {
+            self.tunnel_due = self.tunnel_due.filter(|_| self.neighbors.tunnel == neighbors.tunnel).or_else(|| {
+                self.neighbors.tunnel.as_ref().or(neighbors.tunnel.as_ref()).map(|_| Instant::now())
+            });
             self.neighbors.clone_from(neighbors);
             self.write_peers()?;
         }
-        self.attachment.want(&neighbors.links, needs_egress_hook(&changes));
+        self.attachment.want_egress(needs_egress_hook(&changes));
         let outcome = self.repair()?;
         let full = self.services.write(neighbors.node, &changes, Scope::Listed).context(WRITE)?;
         Ok(Outcome { full, ..outcome })
@@ -129,19 +162,78 @@ impl Steer {
 
     /// Attaches the program again where someone has removed it, also after [`remove`], and retries failed links.
     ///
-    /// While no link has failed or changed, this takes one system call.
+    /// While no link has failed or changed and the tunnel is not due, this takes one system call.
     pub fn repair(&mut self) -> Result<Outcome, Error> {
+        let is_due = self.make_tunnel();
+        self.attachment.want(self.roles());
         if let Some(present) = self.attachment.survey().context("list the tc filters")? {
-            // The program has to know of a missing egress hook before it runs on that link.
+            // The program has to know of a missing egress hook, and which link is the tunnel's, before it runs there.
             self.write_peers()?;
-            self.attachment.attach(&present, &self.ingress, &self.egress);
+            self.attachment.attach(&present, &self.programs);
             self.write_peers()?;
         }
+        if is_due {
+            self.activate_tunnel();
+        }
+        let mut failed_links = self.attachment.failed().clone();
+        failed_links.retain(|link, _| self.neighbors.links.contains_key(link));
         Ok(Outcome {
             full: BTreeSet::new(),
-            failed_links: self.attachment.failed().clone(),
+            failed_links,
             without_egress_hook: self.attachment.without_egress_hook(),
+            tunnel_faults: self.tunnel_faults.clone(),
         })
+    }
+
+    /// Makes or removes the tunnel's links, if it is time to look at them. Returns whether it is.
+    fn make_tunnel(&mut self) -> bool {
+        if self.tunnel_due.is_none_or(|due| Instant::now() < due) {
+            return false;
+        }
+        let outcome = match &self.neighbors.tunnel {
+            Some(tunnel) => self.devices.create(tunnel),
+            None => self.devices.remove().map(|()| Indexes::default()),
+        };
+        self.tunnel_faults.clear();
+        self.indexes = outcome.unwrap_or_else(|error| {
+            self.tunnel_faults.insert(None, format!("cannot make or remove the link {LINK}: {error}"));
+            Indexes::default()
+        });
+        true
+    }
+
+    /// A link that is up without the program would let anything in.
+    fn activate_tunnel(&mut self) {
+        let Indexes { link, splitter } = self.indexes;
+        let unattached = [link, splitter].iter().find_map(|index| self.attachment.failed().get(index));
+        match (self.neighbors.tunnel.as_ref().filter(|_| link != 0), unattached) {
+            (None, _) => {}
+            (Some(_), Some(cause)) => drop(self.tunnel_faults.insert(None, format!("on {LINK}: {cause}"))),
+            (Some(tunnel), None) => match self.devices.activate(tunnel, self.indexes) {
+                Ok(unrouted) => {
+                    let fault = |(family, error)| (Some(family), format!("{family} cannot be routed by {LINK}: {error}"));
+                    self.tunnel_faults.extend(unrouted.into_iter().map(fault));
+                }
+                Err(error) => {
+                    self.tunnel_faults.insert(None, format!("cannot bring {LINK} up on UDP/{}: {error}", tunnel.port));
+                }
+            },
+        }
+        let is_wanted = self.neighbors.tunnel.is_some() || !self.tunnel_faults.is_empty();
+        self.tunnel_due = is_wanted.then(|| Instant::now() + TUNNEL_REFRESH);
+    }
+
+    fn roles(&self) -> BTreeMap<u32, Role> {
+        let mut roles = BTreeMap::from([(self.indexes.link, Role::Tunnel), (self.indexes.splitter, Role::Splitter)]);
+        roles.remove(&0);
+        for (link, framing) in &self.neighbors.links {
+            roles.insert(*link, Role::Uplink);
+            if let Framing::Bridge(_, ports) = framing {
+                let ports = ports.iter().filter(|port| !self.neighbors.links.contains_key(port));
+                roles.extend(ports.map(|port| (*port, Role::Port(*link))));
+            }
+        }
+        roles
     }
 
     /// Postpones the program's expiry.
@@ -151,9 +243,10 @@ impl Steer {
 
     /// A probe that cannot be sent is as good as lost.
     pub fn send(&self, probe: &Probe) {
-        let ether_type = if probe.path.own_address.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
-        for frame in probe::frames(probe) {
-            let _ = self.socket.send_to(&frame, &crate::packet::link_address(probe.path.peer.link, ether_type as u16));
+        let link = if let PathEnds::Direct(ends) = probe.path { ends.peer.link } else { self.indexes.link };
+        let (ether_type, frames) = probe::frames(probe, self.neighbors.node);
+        for frame in frames {
+            let _ = self.socket.send_to(&frame, &crate::packet::link_address(link, ether_type));
         }
     }
 
@@ -176,7 +269,7 @@ impl Steer {
             let (_, programs) = SchedClassifier::query_tcx(&name, TcAttachType::Ingress).ok()?;
             Some((*link, programs.first()?.name().escape_ascii().to_string()))
         };
-        self.neighbors.links.iter().filter_map(first).collect()
+        self.neighbors.links.keys().filter_map(first).collect()
     }
 
     /// The traffic of each Service that has had any.
@@ -192,6 +285,11 @@ impl Steer {
         totals.filter(|(_, total)| total.packets > 0).collect()
     }
 
+    /// What the tunnel has dropped, by reason.
+    pub fn dropped(&self) -> BTreeMap<&'static str, u64> {
+        self.tunnel.dropped()
+    }
+
     /// How many flows are neither closed nor past their time, and how many the table holds. It reads the whole 4 MiB.
     pub fn flow_table_fill(&self) -> (usize, usize) {
         let used = self.maps.count_flows().inspect_err(|error| tracing::warn!(%error, "cannot read the flow table"));
@@ -199,7 +297,8 @@ impl Steer {
     }
 
     fn write_peers(&mut self) -> Result<(), Error> {
-        self.maps.write_peers(&self.neighbors, &self.attachment.without_egress_hook()).context(WRITE)
+        self.tunnel.write(&self.neighbors, self.indexes).context(WRITE)?;
+        self.maps.write_peers(&self.neighbors, self.indexes.link, &self.attachment.without_egress_hook()).context(WRITE)
     }
 }
 
@@ -207,8 +306,9 @@ fn needs_egress_hook(services: &[(ServiceId, Option<&ServiceRules>)]) -> bool {
     services.iter().filter_map(|(_, rules)| *rules).any(image::needs_egress_hook)
 }
 
-/// Detaches the program from every link, which frees it and its maps. Returns how many links had it.
+/// Removes the tunnel, and detaches the program from every link, which frees it and its maps. Returns how many links had it.
 pub fn remove() -> Result<usize, Error> {
+    Devices::open().and_then(|mut devices| devices.remove()).context("remove the tunnel")?;
     let mut tc = Tc::open().context("open a netlink socket")?;
     let mut links = tc.survey(|_| true).context("list the tc filters")?;
     links.retain(|_, hooks| hooks.programs().next().is_some());

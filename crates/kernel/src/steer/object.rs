@@ -17,12 +17,19 @@ use super::layout::{Flow, Row};
 use super::verifier::Log;
 use super::{Context, Error};
 
-pub(super) const INGRESS: &str = "moorlb_steer";
-pub(super) const EGRESS: &str = "moorlb_own";
-
-pub(super) struct Loaded {
+pub(super) struct Programs {
     pub(super) ingress: Program,
     pub(super) egress: Program,
+    /// On the egress of the tunnel's links.
+    pub(super) wrap: Program,
+    /// On a bridge's ports.
+    pub(super) lift: Program,
+    /// Only ever run by the agent.
+    pub(super) keep: Program,
+}
+
+pub(super) struct Loaded {
+    pub(super) programs: Programs,
     pub(super) maps: HashMap<String, MapData>,
 }
 
@@ -67,7 +74,14 @@ pub(super) fn load(attached: &HashSet<u32>) -> Result<Loaded, Error> {
         let code = code.ok_or(io::Error::from(io::ErrorKind::NotFound)).context("read the eBPF program")?;
         Program::load(name, &code.instructions).map_err(|error| explain(error, unlocked))
     };
-    Ok(Loaded { ingress: load(INGRESS)?, egress: load(EGRESS)?, maps })
+    let programs = Programs {
+        ingress: load("moorlb_steer")?,
+        egress: load("moorlb_own")?,
+        wrap: load("moorlb_wrap")?,
+        lift: load("moorlb_lift")?,
+        keep: load("moorlb_keep")?,
+    };
+    Ok(Loaded { programs, maps })
 }
 
 /// Names what can be behind the two errors that say least.
@@ -166,9 +180,8 @@ impl Program {
     }
 
     /// Runs the program on one frame as if it had arrived on the loopback link. Returns the verdict and the priority.
-    #[cfg(test)]
     #[expect(unsafe_code, reason = "calls bpf(2), whose request is a C union")]
-    pub(super) fn run(&self, frame: &mut Vec<u8>) -> (i32, u32) {
+    pub(super) fn run(&self, frame: &mut Vec<u8>) -> io::Result<(i32, u32)> {
         let (input, mut context) = (frame.to_vec(), [0u32; 64]);
         let mut request = zeroed();
         request.test.prog_fd = self.fd.as_raw_fd() as u32;
@@ -181,11 +194,11 @@ impl Program {
         request.test.ctx_out = context.as_mut_ptr() as u64;
         request.test.ctx_size_out = size_of_val(&context) as u32;
         // SAFETY: `input`, `frame` and `context` outlive the call and have the given lengths.
-        unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut request) }.unwrap();
+        unsafe { call(bpf_cmd::BPF_PROG_TEST_RUN, &mut request) }?;
         // SAFETY: the union was zeroed, and holds only integers.
         let result = unsafe { request.test };
         frame.truncate(result.data_size_out as usize);
-        (result.retval as i32, context[8])
+        Ok((result.retval as i32, context[8]))
     }
 }
 

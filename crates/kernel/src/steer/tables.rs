@@ -82,6 +82,7 @@ pub(super) fn place(node: NodeId, path: Path) -> u32 {
     match path {
         Path::Local => LOCAL,
         Path::Direct => node.0,
+        Path::Tunnel => node.by_tunnel().0,
         Path::Nat => NAT,
     }
 }

@@ -3,7 +3,7 @@
 //! Unlike a BPF link, a filter outlives its process without a mounted file system, and can be found again by looking
 //! at the links of this network namespace.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -196,14 +196,14 @@ impl Notices {
         Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM) })
     }
 
-    /// Whether any of `links` may have changed since the last call.
-    pub(super) fn take(&mut self, links: &BTreeSet<u32>) -> bool {
+    /// Whether any of the `chosen` links may have changed since the last call.
+    pub(super) fn take(&mut self, chosen: impl Fn(u32) -> bool) -> bool {
         let mut changed = false;
         for _ in 0..MOST_NOTICES {
             self.buffer.clear();
             match self.socket.recv(&mut self.buffer, 0) {
                 Ok(_) => {
-                    changed |= netlink::messages(&self.buffer).filter_map(link_of).any(|link| links.contains(&link))
+                    changed |= netlink::messages(&self.buffer).filter_map(link_of).any(&chosen)
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return changed,
                 // Notices were lost.

@@ -45,6 +45,7 @@ impl Ebpf {
                 EbpfReply::Counted {
                     preceding_programs: program.preceding_programs(),
                     traffic: program.traffic(),
+                    dropped: program.dropped(),
                     flow_table_fill: used as f64 / capacity.max(1) as f64,
                 }
             }

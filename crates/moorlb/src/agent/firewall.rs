@@ -7,11 +7,12 @@ use clap::{ArgAction, Args};
 use ipnet::IpNet;
 use moorlb_api::firewall::FirewallReport;
 use moorlb_api::report::Finding;
+use moorlb_api::steer::TunnelGap;
 use moorlb_kernel::{firewall, nft};
 use moorlb_net::firewall::{Edit, Table};
 use moorlb_net::mark::{self, Mark, Marks};
 use moorlb_net::{Links, Throttle};
-use moorlb_plan::firewall::{Surroundings, asks_for, judge, next_edit};
+use moorlb_plan::firewall::{Surroundings, asks_for, judge, next_edit, tunnel_gaps};
 
 /// Listing chains is dear beside kube-proxy with many Services.
 const READING: Throttle = Throttle { factor: 50, longest: Duration::from_secs(5) };
@@ -24,10 +25,10 @@ pub(crate) struct Options {
     /// Add one rule to a FORWARD chain that admits NodePorts and would drop Services' traffic
     #[arg(long, default_value_t = true, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
     firewall_rule: bool,
-    /// The packet mark for that rule and for pools on further links, which no other program may use
+    /// The packet mark for that rule, the tunnel and pools on further links, which no other program may use
     #[arg(long, default_value_t = Marks::default().own, value_name = "VALUE/MASK")]
     mark: Mark,
-    /// Further bits of the mark, taken from the top when pools are on more than one further link
+    /// Further bits of the mark, taken from the top for pools on further links
     #[arg(long, default_value = "0xfc000000", value_parser = mark::bits, value_name = "MASK")]
     link_mark_bits: u32,
 }
@@ -42,6 +43,7 @@ pub(super) struct Firewall {
     failure: Option<String>,
     report: FirewallReport,
     findings: Vec<Finding>,
+    pub(super) tunnel_gaps: Vec<TunnelGap>,
 }
 
 impl Options {
@@ -57,8 +59,8 @@ impl Options {
 
 impl Firewall {
     pub(super) fn new(mark: Option<Mark>) -> Self {
-        let (report, findings) = Default::default();
-        Self { mark, wants_mark: None, basis: None, next_reading: Instant::now(), failure: None, report, findings }
+        let (report, findings, tunnel_gaps) = Default::default();
+        Self { mark, wants_mark: None, basis: None, next_reading: Instant::now(), failure: None, report, findings, tunnel_gaps }
     }
 
     pub(super) fn tend(&mut self, links: &Links, pod_networks: &[IpNet]) {
@@ -123,6 +125,7 @@ impl Firewall {
             self.wants_mark = Some(true);
         }
         (self.report, self.findings) = judge(&tables, host);
+        self.tunnel_gaps = tunnel_gaps(&tables, host);
         outcome
     }
 }

@@ -81,6 +81,7 @@ impl Host {
             pod_networks: self.pod_networks.clone(),
             set_up,
             mark: self.firewall.wanted_mark(),
+            tunnel_gaps: self.firewall.tunnel_gaps.clone(),
         }
     }
 

@@ -11,7 +11,6 @@ use moorlb_api::l2::{Holding, L2Report, MoveReason};
 use moorlb_api::report::NodeReportStatus;
 use moorlb_api::steer::ServiceTraffic;
 use moorlb_cluster as cluster;
-use moorlb_net::health::Verdict;
 use moorlb_plan::topology::failures_in;
 
 use crate::metrics::{Access, Metrics, Part, Samples, catalog};
@@ -70,7 +69,7 @@ impl Figures {
                 samples.set_ratio(&catalog::FLOW_TABLE_FILL, &[node], fill);
                 paths(samples, node, &counters.paths);
             }
-            for (reason, packets) in dropped {
+            for (reason, packets) in dropped.iter().chain(&counters.dropped) {
                 samples.set(&catalog::DROPPED, &[node, reason], *packets);
             }
             counters.traffic.iter().for_each(|service| traffic(samples, node, service));
@@ -97,12 +96,12 @@ impl Takeovers {
 }
 
 fn paths(samples: &mut Samples, node: &str, paths: &PathCounters) {
-    for (verdict, count) in &paths.verdicts {
+    for (kind @ (is_tunnel, verdict), count) in &paths.verdicts {
         let name = format!("{verdict:?}");
-        samples.set(&catalog::PATHS, &[node, &name], *count);
-        if *verdict != Verdict::Direct {
-            let failures = paths.probing.failures.get(verdict).copied().unwrap_or_default();
-            samples.set(&catalog::PATH_FAILURES, &[node, &name], failures);
+        samples.set(if *is_tunnel { &catalog::TUNNELS } else { &catalog::PATHS }, &[node, &name], *count);
+        if !verdict.is_flawless() {
+            let family = if *is_tunnel { &catalog::TUNNEL_FAILURES } else { &catalog::PATH_FAILURES };
+            samples.set(family, &[node, &name], paths.probing.failures.get(kind).copied().unwrap_or_default());
         }
     }
     samples.set(&catalog::PATH_PROBES, &[node], paths.probing.probes);

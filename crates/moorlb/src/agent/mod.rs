@@ -10,6 +10,7 @@ pub(crate) mod host;
 mod l2;
 mod metrics;
 mod nftables;
+mod secret;
 pub(crate) mod state_dir;
 mod worker;
 
@@ -27,8 +28,9 @@ use moorlb_cluster::lease::renew_agent_lease;
 use moorlb_cluster::report::write_report;
 use moorlb_cluster::{ApiError, Cluster, Watches};
 use moorlb_kernel::deliver::Deliver;
+use moorlb_net::tunnel::{self, Secret};
 use moorlb_plan::{Snapshot, projection};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -50,7 +52,7 @@ const TRIM_AFTER: Duration = Duration::from_secs(3);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every file that an agent may leave in its state directory.
-pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, l2::KEY_FILE, l2::MEMORY_FILE];
+pub(crate) const STATE_FILES: &[&str] = &[cache::FILE, secret::FILE, l2::MEMORY_FILE];
 
 #[derive(Args)]
 #[group(skip)]
@@ -69,6 +71,9 @@ pub(crate) struct Options {
     /// false sends no probe from another address than the node's own, and so rules out direct forwarding
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
     path_probes: bool,
+    /// The UDP port of the tunnel between nodes, the same on all of them; 0 turns the tunnel off
+    #[arg(long, default_value_t = tunnel::DEFAULT_PORT, value_name = "PORT")]
+    tunnel_port: u16,
     #[command(flatten)]
     firewall: firewall::Options,
 }
@@ -79,6 +84,7 @@ pub(crate) struct Agent {
     pod_networks: Vec<IpNet>,
     cluster: Cluster,
     watches: Watches,
+    secret: watch::Receiver<Option<Secret>>,
     events: Events,
     replies: mpsc::UnboundedReceiver<Result<Event>>,
     host: Worker<Host>,
@@ -99,7 +105,8 @@ impl Agent {
         host::require_capabilities()?;
         let Options { node_name, pod_networks, .. } = options;
         let expiry = Duration::from_secs(options.lapse_after.into());
-        let deliver = Deliver::open(expiry)?;
+        let marks = options.firewall.marks();
+        let deliver = Deliver::open(expiry, marks)?;
         let state_dir = StateDir::lock(&options.state)?;
         let cache = Cache::new(state_dir.path(), &node_name);
         let cached = cache.load(expiry);
@@ -110,7 +117,11 @@ impl Agent {
             pod_networks: pod_networks.clone(),
             expiry,
             path_probes: options.path_probes,
+            tunnel_port: options.tunnel_port,
+            marks,
         };
+        let mut secret = secret::follow(&cluster, state_dir.path());
+        secret.mark_changed();
         let figures = Figures::new(metrics, &node_name);
         let l2_figures = l2::Figures::new(metrics, &node_name);
         cached.iter().for_each(|snapshot| figures.access.admit_cluster(snapshot, &pod_networks));
@@ -125,15 +136,8 @@ impl Agent {
             nftables: Worker::start("nftables", deliver, &events)?,
             ebpf: Worker::start("ebpf", Ebpf::new(expiry), &events)?,
             endpoints: EndpointChecks::start()?,
-            l2: L2::start(
-                &cluster,
-                state_dir.path(),
-                expiry,
-                options.firewall.marks(),
-                options.path_probes,
-                l2_figures,
-            )
-            .await?,
+            l2: L2::start(secret.clone(), state_dir.path(), expiry, marks, options.path_probes, l2_figures).await?,
+            secret,
             bgp: Bgp::new(&cluster),
             started: Instant::now(),
             pod_networks,
@@ -156,6 +160,7 @@ impl Agent {
             let event = tokio::select! {
                 changes = self.watches.changed() => Event::Cluster(changes?),
                 Ok(()) = contact.changed() => Event::Contact(*contact.borrow_and_update()),
+                Ok(()) = self.secret.changed() => self.secret.borrow_and_update().clone().map_or(Event::Timer, Event::Secret),
                 Some(reply) = self.replies.recv() => reply?,
                 event = self.endpoints.next() => event?,
                 event = self.l2.next() => event?,

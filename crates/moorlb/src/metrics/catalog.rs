@@ -35,7 +35,10 @@ metrics! { AGENT:
     PATHS = Gauge "direct_paths" [node_name, verdict]
         "Direct paths from this node, by what probes show: Direct, Tracked, Stateful, Filtered or Unanswered.";
     PATH_FAILURES = Counter "direct_path_failures" [node_name, verdict] "Direct paths that worked and then failed.";
-    PATH_PROBES = Counter "direct_path_probes" [node_name] "Probes sent on direct paths.";
+    TUNNELS = Gauge "tunnel_paths" [node_name, verdict]
+        "Tunnels from this node, by what probes show: Tunnel, NoFragments, Narrow or Unanswered.";
+    TUNNEL_FAILURES = Counter "tunnel_path_failures" [node_name, verdict] "Tunnels that worked and then failed.";
+    PATH_PROBES = Counter "direct_path_probes" [node_name] "Probes sent on direct paths and tunnels.";
     PATH_TRIGGERS = Counter "direct_path_triggered_checks" [node_name] "Checks that missing handshakes brought forward.";
     PATH_OPENED = Counter "direct_handshakes_begun" [node_name] "TCP connections handed to another node.";
     PATH_COMPLETED = Counter "direct_handshakes_completed" [node_name] "Those whose client went on from its SYN.";

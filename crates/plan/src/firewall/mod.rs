@@ -15,9 +15,10 @@ use std::collections::BTreeSet;
 
 use moorlb_api::firewall::{Closed, FirewallReport, FirewallRule};
 use moorlb_api::report::Finding;
+use moorlb_api::steer::TunnelGap;
 use moorlb_net::firewall::{Action, Backend, BaseChain, Edit, FILTER, Field, Hook, Match, Rule, Table};
 use moorlb_net::mark::Mark;
-use moorlb_net::{Port, PortRange, Protocol};
+use moorlb_net::{Port, PortRange, Protocol, tunnel};
 
 use packet::{Holds, Packet};
 use walk::Place;
@@ -58,7 +59,8 @@ fn place_for_rule<'a>(table: &'a Table, host: Surroundings<'_>) -> Option<Place<
     let base = table.base_chains.iter().find(|chain| is_iptables && chain.name == "FORWARD")?;
     let requests = [Traffic::ToOwnPods, Traffic::ToOtherNodes].map(|one| Packet::request(host, table.family, one));
     let place = walk::catch_all(table, base, &requests[0]).filter(|found| found.admits_node_ports)?.place;
-    let mut packets = requests.into_iter().flat_map(Packet::both_ways);
+    let by_tunnel = requests[0].clone().by_tunnel();
+    let mut packets = requests.into_iter().chain([by_tunnel]).flat_map(Packet::both_ways);
     packets.any(|packet| walk::fate(table, base, &packet, Some(place)).may_reach_goal).then_some(place)
 }
 
@@ -82,7 +84,8 @@ pub fn judge(tables: &[Table], host: Surroundings<'_>) -> (FirewallReport, Vec<F
         let has_pods = host.pod_networks.is_empty() || host.pods(table.family).next().is_some();
         for base in table.base_chains.iter().filter(|base| has_pods || base.hook == Hook::Input) {
             let crossing = Traffic::ALL.into_iter().filter(|traffic| traffic.hook() == base.hook);
-            report.closed.extend(crossing.filter_map(|traffic| closed(table, base, traffic, host)));
+            let closed = |traffic| closed(table, base, Packet::request(host, table.family, traffic), traffic, host);
+            report.closed.extend(crossing.filter_map(closed));
             if base.hook == Hook::Forward {
                 findings.extend(finding(table, base, host).filter(|new| !findings.contains(new)));
             }
@@ -91,8 +94,25 @@ pub fn judge(tables: &[Table], host: Surroundings<'_>) -> (FirewallReport, Vec<F
     (report, findings)
 }
 
-fn closed(table: &Table, base: &BaseChain, traffic: Traffic, host: Surroundings<'_>) -> Option<Closed> {
-    let request = Packet::request(host, table.family, traffic);
+/// Where the firewall stops more of what comes by the tunnel than of what comes by the node's other links.
+pub fn tunnel_gaps(tables: &[Table], host: Surroundings<'_>) -> Vec<TunnelGap> {
+    let mut gaps = Vec::new();
+    for table in tables {
+        for (traffic, scope) in [(Traffic::ToOwnPods, TunnelGap::PODS), (Traffic::ToHost, TunnelGap::HOST_PODS)] {
+            let request = Packet::request(host, table.family, traffic);
+            for base in table.base_chains.iter().filter(|base| base.hook == traffic.hook()) {
+                let Some(gap) = closed(table, base, request.clone().by_tunnel(), traffic, host) else { continue };
+                if closed(table, base, request.clone(), traffic, host).is_none_or(|usual| usual.except != gap.except) {
+                    let cause = format!("{}; have it accept what comes in and goes out by {}", gap.cause, tunnel::LINK);
+                    gaps.push(TunnelGap { family: gap.family, scope: scope.to_owned(), cause });
+                }
+            }
+        }
+    }
+    gaps
+}
+
+fn closed(table: &Table, base: &BaseChain, request: Packet, traffic: Traffic, host: Surroundings<'_>) -> Option<Closed> {
     let mut packets = request.clone().both_ways();
     let mut dropped_at = None;
     let mut open: Vec<PortRange> = Vec::new();

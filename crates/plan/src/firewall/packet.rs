@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use moorlb_net::firewall::{Field, Hook, Match, number};
 use moorlb_net::mark::Mark;
-use moorlb_net::{Family, Link, Links, PortRange};
+use moorlb_net::{Family, Link, Links, PortRange, tunnel};
 
 const NEW: u128 = 0x8;
 const ESTABLISHED: u128 = 0x2;
@@ -150,6 +150,11 @@ impl Packet {
     pub(super) fn both_ways(self) -> Vec<Self> {
         let reply = (self.traffic != Traffic::ToHost).then(|| Self { is_reply: true, ..self.clone() });
         std::iter::once(self).chain(reply).collect()
+    }
+
+    /// The same request, come out of the tunnel.
+    pub(super) fn by_tunnel(self) -> Self {
+        Self { near: vec![(number(tunnel::LINK.as_bytes(), 16), tunnel::INDEX)], ..self }
     }
 
     pub(super) fn meets(&self, matches: &[Match]) -> Holds {

@@ -11,7 +11,7 @@ use moorlb_net::{Candidate, Family, Mac, Protocol};
 use super::candidates::Requirements;
 use crate::health::attracting_nodes;
 use crate::obstacle::Obstacle;
-use crate::path::{Arrival, Policy};
+use crate::path::{Arrival, Choice, Policy};
 use crate::topology::Host;
 
 /// The flaws that make up a candidate's tier, from the slightest to the gravest.
@@ -63,9 +63,11 @@ fn candidates(requirements: &Requirements<'_>, policy: Policy<'_>) -> Arc<[Candi
     let may_hand_over = |host: &Host| {
         let arrival = Arrival::new(view.topology, policy, host, *address, Protocol::Tcp);
         let mut choices = with_endpoints.iter().map(|target| arrival.choose(Some(target)));
-        choices.any(|choice| choice.path == Some(Path::Direct) || choice.obstacle == Some(Obstacle::Probing))
+        choices.any(|Choice { path, obstacle, next_obstacle }| {
+            path.is_some_and(Path::is_hand_over) || [obstacle, next_obstacle].contains(&Some(Obstacle::Probing))
+        })
     };
-    // A VPN's client is routed to the holder, which cannot hand over what it gets from that link or from a node.
+    // Without a tunnel a VPN's client is routed to the holder, which cannot hand over what it gets from that link or from a node.
     let needs_own_pod = view.topology.hosts().any(|host| host.has_vpn);
     let candidate = |host: &Host| {
         let node = &host.node;

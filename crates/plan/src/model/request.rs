@@ -51,6 +51,7 @@ pub enum Forwarding {
     #[default]
     Auto,
     Direct,
+    Tunnel,
     Nat,
     Delegate,
 }
@@ -182,9 +183,10 @@ fn forwarding(mode: &str) -> Result<Forwarding, String> {
     match mode.to_ascii_lowercase().as_str() {
         "auto" => Ok(Forwarding::Auto),
         "direct" => Ok(Forwarding::Direct),
+        "tunnel" => Ok(Forwarding::Tunnel),
         "nat" => Ok(Forwarding::Nat),
         "delegate" => Ok(Forwarding::Delegate),
-        _ => Err(format!("{} is not auto, direct, nat or delegate", quote(mode))),
+        _ => Err(format!("{} is not auto, direct, tunnel, nat or delegate", quote(mode))),
     }
 }
 
@@ -251,7 +253,7 @@ mod tests {
     #[test]
     fn a_malformed_annotation_is_named_with_its_value() {
         let cases = [
-            (annotation::FORWARDING, "fast", "\"fast\" is not auto, direct, nat or delegate"),
+            (annotation::FORWARDING, "fast", "\"fast\" is not auto, direct, tunnel, nat or delegate"),
             (annotation::ADDRESSES, "192.0.2.1; flush ruleset", "is not an IP address"),
             (annotation::ADDRESSES, "192.0.2.1,192.0.2.2", "one of each family"),
             (annotation::POOL, "a b\n}", "\"a b\\n}\" is not the name of a pool"),

@@ -23,7 +23,7 @@ pub struct L2Plan {
     /// By link name, the addresses that belong to it. This node need not be a candidate: it may have to hand over.
     pub elections: BTreeMap<String, Candidacies>,
     pub return_paths: Vec<ReturnPath>,
-    /// The other nodes that have endpoints, by the address to probe them at.
+    /// The other nodes that have endpoints or get replies by the tunnel, by the address to probe them at.
     pub watched: BTreeMap<IpAddr, String>,
     /// The MAC that each of them reports for that address.
     pub watched_macs: BTreeMap<IpAddr, Mac>,
@@ -52,6 +52,8 @@ pub(super) struct Elections {
     return_gateways: BTreeMap<IpAddr, BTreeSet<(u32, IpAddr)>>,
     /// For how many Services each node has endpoints.
     endpoint_nodes: HashMap<NodeId, usize>,
+    /// The nodes that get replies by the tunnel.
+    entries: BTreeSet<NodeId>,
     /// What [`Self::settle`] must look at.
     unsettled: BTreeSet<IpAddr>,
     nodes_unsettled: bool,
@@ -96,6 +98,13 @@ impl Elections {
                 self.endpoint_nodes.remove(node);
                 self.nodes_unsettled = true;
             }
+        }
+    }
+
+    pub(super) fn follow_entries(&mut self, entries: &BTreeSet<NodeId>) {
+        if self.entries != *entries {
+            self.entries.clone_from(entries);
+            self.nodes_unsettled = true;
         }
     }
 
@@ -185,7 +194,7 @@ impl Elections {
                     plan.twins.entry(link.name.clone()).or_default().insert(name());
                 }
             }
-            let is_checked = self.endpoint_nodes.contains_key(&host.id);
+            let is_checked = self.endpoint_nodes.contains_key(&host.id) || self.entries.contains(&host.id);
             if let Some(address) = host.node.internal.first().filter(|_| is_checked) {
                 plan.watched.insert(*address, name());
                 let link = host.lan_links().iter().find(|link| link.faces(*address));

@@ -11,9 +11,11 @@ mod observations;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod tunnel;
 
 pub use l2::L2Plan;
 pub use observations::{Observations, describe_listener, verdicts_in};
+pub use tunnel::TunnelFacts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -134,6 +136,7 @@ impl NodePlan {
         let changed = self.rule_table.settle(&self.services, snapshot);
         self.checks.settle(self.services.values());
         let lan_links = report.l2.unwrap_or_default().links;
+        self.elections.follow_entries(&observations.tunnel.entries);
         self.elections.settle(&self.services, &view, host, lan_links, &observations.links, hosts_changed);
         observations::note_return_paths(&mut self.steering, &self.elections.plan.return_paths);
         let peers = routing.peers_of(host);
@@ -150,9 +153,13 @@ impl NodePlan {
 
     fn node_rules_of(&self, node: &Node, observations: &Observations) -> NodeRules {
         let own = |family| node.internal.iter().copied().find(|address| Family::of(*address) == family);
+        let pod_networks = [&node.pod_networks[..], &self.pod_networks].concat();
+        let is_for_pods = |own: &IpNet| pod_networks.iter().any(|pods| pods.contains(&own.addr()));
+        let bridges = observations.links.iter().filter(|link| link.bridge && !link.addresses.iter().any(is_for_pods));
         NodeRules {
+            bridges: bridges.filter_map(|link| Some((link.index, link.mac?))).collect(),
             aggregates: self.route_table.aggregates.clone(),
-            pod_networks: [&node.pod_networks[..], &self.pod_networks].concat(),
+            pod_networks,
             node_addresses: Family::BOTH.into_iter().filter_map(own).collect(),
             mark: observations.mark,
         }

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use moorlb_net::health::{Hop, PathEnds, PathId, ProbeTargets, Verdict};
-use moorlb_net::rules::Neighbors;
+use moorlb_net::health::{DirectEnds, Hop, PathEnds, PathId, ProbeTargets, Verdict};
+use moorlb_net::rules::{Framing, Neighbors};
 use moorlb_net::{Family, Link, Peer, ReturnPath};
 
 use super::observations::Observations;
+use super::tunnel;
 use crate::path::Need;
 use crate::service::ServicePlan;
 use crate::topology::{Host, Topology, Uplink};
 
-/// For how many Services each direct path is needed.
+/// For how many Services each path is needed.
 #[derive(Default)]
 pub(super) struct Needs(BTreeMap<Need, usize>);
 
@@ -47,24 +48,36 @@ pub(super) fn of(
     let mut survey = Survey { own, observations, needs, return_paths, neighbors, probes: ProbeTargets::new() };
     for uplink in own.uplinks() {
         let Some(link) = observations.links.named(&uplink.name) else { continue };
-        survey.neighbors.links.insert(link.index);
+        survey.neighbors.links.insert(link.index, framing(link));
         for other in topology.hosts().filter(|other| other.name() != own.name()) {
             survey.add(uplink, link, other);
         }
     }
-    (survey.neighbors, survey.probes)
+    let Survey { mut neighbors, mut probes, .. } = survey;
+    let is_needed = |need| needs.0.contains_key(&need);
+    neighbors.tunnel = tunnel::of(topology, own, &observations.tunnel, is_needed, return_paths, &mut probes);
+    (neighbors, probes)
+}
+
+fn framing(link: &Link) -> Framing {
+    match link.mac {
+        Some(mac) if link.bridge => Framing::Bridge(mac, link.outward_ports.clone()),
+        Some(_) => Framing::Ethernet,
+        None => Framing::Raw,
+    }
 }
 
 impl Survey<'_> {
     fn add(&mut self, uplink: &Uplink, link: &Link, other: &Host) {
         let Some(theirs) = uplink.neighbor_among(other.uplinks()) else { return };
+        let Some((own_mac, reported)) = uplink.mac.zip(theirs.mac) else { return };
         // The link knows of a bond's new MAC before the API does. Only the bond's own ports are believed.
         let answering = self.observations.answering.get(other.name()).filter(|mac| theirs.port_macs.contains(mac));
-        let mac = *answering.unwrap_or(&theirs.mac);
+        let mac = *answering.unwrap_or(&reported);
         let alive = !self.own.unreachable.contains(&other.id);
-        let peer = Peer { node: other.id, link: link.index, mac, own_mac: uplink.mac, alive };
+        let peer = Peer { node: other.id, link: link.index, mac, own_mac, alive };
         self.neighbors.peers.push(peer);
-        let macs = uplink.sharing_a_subnet(other.uplinks()).flat_map(|one| one.port_macs.iter().chain([&one.mac]));
+        let macs = uplink.sharing_a_subnet(other.uplinks()).flat_map(|one| one.port_macs.iter().chain(&one.mac));
         self.neighbors.aliases.extend(macs.filter(|alias| **alias != mac).map(|alias| (*alias, other.id)));
 
         let is_second = self.own.uplinks().iter().any(|first| first.is_joined_by(uplink));
@@ -87,7 +100,8 @@ impl Survey<'_> {
             let can_probe = is_needed && link.up && alive && uplink.problem.is_none();
             // A path that has worked is remembered, so that pods which come and go do not make every node report.
             if may_probe && (is_needed || verdict == Some(Verdict::Direct)) {
-                self.probes.insert(path, can_probe.then_some(PathEnds { peer, own_address, peer_address }));
+                let ends = PathEnds::Direct(DirectEnds { peer, own_address, peer_address });
+                self.probes.insert(path, can_probe.then_some(ends));
             }
         }
     }

@@ -14,9 +14,10 @@ use moorlb_net::health::{PathId, Verdict, Verdicts};
 use moorlb_net::mark::Mark;
 use moorlb_net::{Family, Link, Links, Listener, Mac, ReturnPath};
 
+use super::tunnel::TunnelFacts;
 use crate::index::Index;
 use crate::model::{Key, Node, Snapshot};
-use crate::topology::{describe_failures, link_verdicts};
+use crate::topology::{describe_failures, link_verdicts, tunnel_verdicts};
 
 /// Enough for any real link; it bounds the report of one that has a whole range assigned.
 const MAX_ADDRESSES: usize = 16;
@@ -48,6 +49,7 @@ pub struct Observations {
     pub unsteered: BTreeSet<Key>,
     /// MoorLB's packet mark, if the host's firewall asks for it.
     pub mark: Option<Mark>,
+    pub tunnel: TunnelFacts,
 }
 
 pub fn verdicts_in(report: &NodeReportStatus) -> Verdicts {
@@ -57,6 +59,8 @@ pub fn verdicts_in(report: &NodeReportStatus) -> Verdicts {
             verdicts.insert(PathId { link: link.name.clone(), family, node: node.to_owned() }, verdict);
         }
     }
+    let tunnels = report.steer.iter().flat_map(|steer| &steer.tunnel).flat_map(tunnel_verdicts);
+    verdicts.extend(tunnels.map(|(node, verdict)| (PathId::by_tunnel(node), verdict)));
     verdicts
 }
 
@@ -88,7 +92,7 @@ impl Observations {
             listeners: self.listeners.iter().map(describe_listener).collect(),
             unreachable: self.unreachable.clone(),
             endpoints: Some(describe_failures(&self.endpoints)),
-            vpn_links: self.vpn_links(node),
+            vpn_links: self.vpn_links(node).map(|link| link.name.clone()).collect(),
             l2: Some(L2Report { links: self.lan_links(snapshot, node), ..L2Report::default() }),
             steer: Some(self.steering(index, node)),
             ..NodeReportStatus::default()
@@ -114,12 +118,12 @@ impl Observations {
         self.links.iter().filter_map(describe).collect()
     }
 
-    fn vpn_links(&self, node: &Node) -> Vec<String> {
+    fn vpn_links(&self, node: &Node) -> impl Iterator<Item = &Link> {
         let is_for_clients =
             |own: &IpNet| is_routable(own) && !node.pod_networks.iter().any(|pods| pods.contains(&own.addr()));
         let tunnels = self.links.iter().filter(|link| link.up && link.mac.is_none());
-        let vpns = tunnels.filter(|link| !NOT_VPNS.contains(&&*link.name) && link.addresses.iter().any(is_for_clients));
-        vpns.take(MAX_ADDRESSES).map(|link| link.name.clone()).collect()
+        let vpns = tunnels.filter(move |link| !NOT_VPNS.contains(&&*link.name) && link.addresses.iter().any(is_for_clients));
+        vpns.take(MAX_ADDRESSES)
     }
 
     /// Those with the node's addresses, then those with a default route: the address can be on a tunnel.
@@ -134,26 +138,29 @@ impl Observations {
         }
         let services: BTreeSet<_> = self.unsteered.iter().map(Key::to_string).collect();
         let unsteered = Unsteered { cause: "the steering tables are full".to_owned(), services };
+        let mut uplinks = self.uplinks(index, node);
+        let mtu = uplinks.iter().map(|link| link.mtu).min().unwrap_or_default();
+        for vpn in self.vpn_links(node).filter(|link| link.is_raw) {
+            uplinks.extend((!uplinks.contains(&vpn)).then_some(vpn));
+        }
         SteerReport {
             probes_off: self.probes_off,
-            links: self.uplinks(index, node).into_iter().map(|link| self.describe_uplink(link)).collect(),
+            links: uplinks.into_iter().map(|link| self.describe_uplink(link)).collect(),
+            tunnel: Some(self.tunnel.describe(mtu, &self.verdicts)),
             unsteered: Vec::from_iter((!unsteered.services.is_empty()).then_some(unsteered)),
             ..SteerReport::default()
         }
     }
 
-    /// The links that the Services' traffic can come in by, the one with the node's address first.
+    /// The links that the Services' traffic mostly comes in by. Ethernet is first, and there the one with the node's address.
     fn uplinks(&self, index: &Index, node: &Node) -> Vec<&Link> {
         let faces_a_vip = |link: &&Link| {
             let mut vips = link.addresses.iter().flat_map(|subnet| index.vips_in(*subnet));
             vips.any(|vip| self.links.facing(vip).is_some_and(|facing| facing.index == link.index))
         };
-        // On a bridge, netfilter translates a packet before tc sees it.
-        let can_steer = |link: &&Link| link.mac.is_some() && !link.bridge;
         let mut uplinks: Vec<&Link> = Vec::new();
-        for link in
-            self.main_links(node).filter(can_steer).chain(self.links.iter().filter(can_steer).filter(faces_a_vip))
-        {
+        let main = self.main_links(node).filter(|link| link.mac.is_some() || link.is_raw);
+        for link in main.chain(self.links.iter().filter(faces_a_vip)) {
             if !uplinks.iter().any(|known| known.index == link.index) {
                 uplinks.push(link);
             }
@@ -161,19 +168,21 @@ impl Observations {
         // Linux answers ARP on every link in the subnet, so clients may come in by any of them.
         let is_second = |link: &&Link| {
             let is_joined = |first: &&Link| {
-                link.addresses.iter().any(|own| is_routable(own) && first.subnet_of(own.addr()).is_some())
+                first.mac.is_some() && link.addresses.iter().any(|own| is_routable(own) && first.subnet_of(own.addr()).is_some())
             };
             link.up && uplinks.iter().all(|known| known.index != link.index) && uplinks.iter().any(is_joined)
         };
-        let second: Vec<_> = self.links.iter().filter(can_steer).filter(is_second).collect();
-        [uplinks, second].concat()
+        let second: Vec<_> = self.links.iter().filter(|link| link.mac.is_some()).filter(is_second).collect();
+        uplinks.extend(second);
+        uplinks.sort_by_key(|link| link.mac.is_none());
+        uplinks
     }
 
     fn describe_uplink(&self, link: &Link) -> Uplink {
         let routable = link.addresses.iter().filter(|own| is_routable(own));
         let mut uplink = Uplink {
             name: link.name.clone(),
-            mac: link.mac.unwrap_or_default().to_string(),
+            mac: link.mac.map(|mac| mac.to_string()).unwrap_or_default(),
             port_macs: link.port_macs.iter().map(Mac::to_string).collect(),
             addresses: routable.take(MAX_ADDRESSES).map(IpNet::to_string).collect(),
             problem: self.failed_links.get(&link.index).map(|cause| format!("on {}: {cause}", link.name)),
@@ -189,7 +198,7 @@ impl Observations {
                 Verdict::Tracked => &mut reach.tracked,
                 Verdict::Stateful => &mut reach.stateful,
                 Verdict::Filtered => &mut reach.filtered,
-                Verdict::Unanswered => &mut reach.unanswered,
+                _ => &mut reach.unanswered,
             };
             nodes.insert(path.node.clone());
         }

@@ -90,7 +90,7 @@ impl<'a> Grouping<'a> {
         arrival: &Arrival<'a>,
         protocol: Protocol,
     ) -> (BackendGroup, Vec<Destination>) {
-        let Policy { wants_direct, forbids_nat, .. } = self.policy;
+        let Policy { hands_over, forbids_nat, .. } = self.policy;
         let healthy = select(targets, |target| !self.host.unreachable.contains(&node_of(target)));
         let mut inside = self.choose_from(&healthy);
         if inside.is_empty() {
@@ -98,12 +98,12 @@ impl<'a> Grouping<'a> {
             inside = self.choose_from(targets);
         }
         let own = self.choose_from(&select(targets, |target| target.is_on(self.host.name())));
-        let [local, direct, nat] = by_path(&healthy, arrival);
+        let [local, direct, tunnel, nat] = by_path(&healthy, arrival);
 
-        let keeps_flows = arrival.is_steered() && (wants_direct || forbids_nat);
+        let keeps_flows = arrival.is_steered() && (hands_over || forbids_nat);
         let has_only_own_pods = keeps_flows && nat.is_empty() && !local.is_empty();
         // With nothing to hand over, nftables picks among all the pods by itself.
-        let leaves_all_to_nftables = !forbids_nat && direct.is_empty() && !has_only_own_pods;
+        let leaves_all_to_nftables = !forbids_nat && direct.is_empty() && tunnel.is_empty() && !has_only_own_pods;
         let some_by_nat = !leaves_all_to_nftables && !nat.is_empty();
         let outside = match (forbids_nat, some_by_nat) {
             (true, _) => own.clone(),
@@ -119,34 +119,40 @@ impl<'a> Grouping<'a> {
             shares.extend((!outside.is_empty()).then_some((NodeId::of(""), (1, Path::Nat))));
         } else {
             // A node's weight counts all its pods, though nftables may have room for fewer.
-            for (path, all, listed) in
-                [(Path::Local, &local, &own), (Path::Direct, &direct, &direct), (Path::Nat, &nat, &outside)]
-            {
+            for (path, all, listed) in [
+                (Path::Local, &local, &own),
+                (Path::Direct, &direct, &direct),
+                (Path::Tunnel, &tunnel, &tunnel),
+                (Path::Nat, &nat, &outside),
+            ] {
                 all.iter().for_each(|target| shares.entry(node_of(target)).or_insert((0, path)).0 += 1);
                 destinations.extend(listed.iter().filter(|_| !all.is_empty()).map(|target| destination(target, path)));
             }
             destinations.sort();
         }
         destinations.shrink_to_fit();
-        if protocol == Protocol::Udp && (wants_direct || !forbids_nat) {
+        if protocol != Protocol::Tcp && (hands_over || !forbids_nat) {
             // A flow that was handed to a node stays there for as long as the node has a pod.
             let serving = healthy.iter().filter(|target| target.endpoint.ready || target.endpoint.draining);
             // Under `nat` the path is not probed.
-            let may_work = |target: &&Target<'a>| {
-                matches!(arrival.reaches(target.endpoint.node.as_deref()), Ok(()) | Err(Obstacle::Probing))
-            };
-            for target in serving.filter(may_work) {
-                shares.entry(node_of(target)).or_insert((0, Path::Direct));
+            for target in serving {
+                let node = target.endpoint.node.as_deref();
+                let may_work = |path: &Path| matches!(arrival.reaches(*path, node), Ok(()) | Err(Obstacle::Probing));
+                let path = [Path::Direct, Path::Tunnel].into_iter().find(may_work);
+                if let Some(path) = path.filter(|_| !target.is_on(self.host.name())) {
+                    shares.entry(node_of(target)).or_insert((0, path));
+                }
             }
         }
 
         let serves = keeps_flows && !own.is_empty();
-        let is_steered = protocol != Protocol::Sctp && !self.host.uplinks().is_empty();
+        let is_steered = !self.host.uplinks().is_empty();
         let spread = is_steered.then(|| Spread {
             shares: shares.into_iter().map(|(node, (weight, path))| Share { node, weight, path }).collect(),
             pods: self.sticky_pods(&destinations),
             serves,
             relays: !forbids_nat,
+            tunnels: self.policy.allows(Path::Tunnel),
         });
         let [inside, outside, own] = [&inside, &outside, &own].map(|targets| self.backends(targets));
         let group = BackendGroup {
@@ -199,13 +205,13 @@ impl<'a> Grouping<'a> {
     }
 }
 
-/// The endpoints that get new outside connections by the local, the direct and the nat path.
-fn by_path<'a>(targets: &[Target<'a>], arrival: &Arrival<'a>) -> [Vec<Target<'a>>; 3] {
+/// The endpoints that get new outside connections by the local path, the direct one, the tunnel and nat.
+fn by_path<'a>(targets: &[Target<'a>], arrival: &Arrival<'a>) -> [Vec<Target<'a>>; 4] {
     let with_path = |target: &Target<'a>| Some((*target, arrival.choose(target.endpoint.node.as_deref()).path?));
     let reachable: Vec<_> = targets.iter().filter_map(with_path).collect();
     let chosen = usable(&reachable, |(target, _)| target.endpoint);
     let going = |wanted| chosen.iter().filter(|(_, path)| *path == wanted).map(|(target, _)| *target).collect();
-    [Path::Local, Path::Direct, Path::Nat].map(going)
+    [Path::Local, Path::Direct, Path::Tunnel, Path::Nat].map(going)
 }
 
 fn select<'a>(targets: &[Target<'a>], is_wanted: impl Fn(&Target<'a>) -> bool) -> Vec<Target<'a>> {

@@ -13,26 +13,26 @@ use crate::path::{Arrival, Need, Policy};
 use crate::topology::Host;
 use crate::view::View;
 
-/// The direct ones. A pod that is not ready yet counts, so that its path is known by the time that it is.
+/// The direct ones and the tunnels. A pod that is not ready yet counts, so that its path is known by the time that it is.
 pub(super) fn of(view: &View<'_>, host: &Host, service: &Service, policy: Policy<'_>, plan: &ServicePlan) -> Vec<Need> {
-    let Some(assignment) = service.assignment().filter(|_| policy.wants_direct) else { return Vec::new() };
+    let Some(assignment) = service.assignment().filter(|_| policy.hands_over) else { return Vec::new() };
     let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
-    let mut exits = BTreeSet::new();
+    let mut arrivals = Vec::new();
     for address in addresses(view, host, service, assignment, plan) {
-        let arrivals = protocols.iter().map(|protocol| Arrival::new(view.topology, policy, host, address, *protocol));
-        exits.extend(
-            arrivals.flat_map(|arrival| arrival.uplinks_to_probe()).map(|uplink| (uplink, Family::of(address))),
-        );
+        let arrival = |protocol: &_| Arrival::new(view.topology, policy, host, address, *protocol);
+        arrivals.extend(protocols.iter().map(|protocol| (Family::of(address), arrival(protocol))));
     }
     let targets: BTreeSet<_> =
         view.endpoints.all(service).filter_map(|one| Some((Family::of(one.address), one.node.as_deref()?))).collect();
-    let mut needs = Vec::new();
+    let mut needs = BTreeSet::new();
     for (family, name) in targets.into_iter().filter(|(_, name)| *name != host.name()) {
-        let uplinks = exits.iter().filter(|(_, of)| *of == family);
-        needs.extend(uplinks.map(|&(uplink, _)| Need { uplink, family, node: NodeId::of(name) }));
+        let node = NodeId::of(name);
+        for (_, arrival) in arrivals.iter().filter(|(of, _)| *of == family) {
+            needs.extend(arrival.uplinks_to_probe().map(|uplink| Need { uplink, family, node }));
+            needs.extend(arrival.needs_tunnel(name).then_some(Need::by_tunnel(node)));
+        }
     }
-    needs.shrink_to_fit();
-    needs
+    needs.into_iter().collect()
 }
 
 /// The endpoints to which this node sends outside traffic by nat, or may at any moment.
@@ -51,16 +51,16 @@ fn addresses(
     assignment: &Assignment,
     plan: &ServicePlan,
 ) -> Vec<IpAddr> {
-    // A node with a pod is handed flows, and passes them on once the pod has gone.
-    let has_endpoints = plan.endpoint_nodes.contains(&host.id);
+    // A node with a pod is handed flows, and passes them on once the pod has gone. A VPN brings any address's.
+    let meets_all = plan.endpoint_nodes.contains(&host.id) || host.has_vpn;
     if assignment.is_on_nodes() {
         let may_be_listed = ineligible(&host.node, service, &view.pools.spec_for(assignment)).is_none();
-        return host.addresses_for(service).filter(|_| may_be_listed || has_endpoints).collect();
+        return host.addresses_for(service).filter(|_| may_be_listed || meets_all).collect();
     }
     let is_own = |mac| host.lan_links().iter().any(|link| link.mac == mac);
     let is_candidate = plan.elections.iter().flat_map(|election| &*election.candidates).any(|one| is_own(one.mac));
     // Where MoorLB announces nothing, something else may bring the packets to any node.
     let is_unannounced = !assignment.l2 && !assignment.bgp;
     let attracts = is_candidate || !plan.advertisements.is_empty() || is_unannounced;
-    if attracts || has_endpoints { assignment.addresses.clone() } else { Vec::new() }
+    if attracts || meets_all { assignment.addresses.clone() } else { Vec::new() }
 }

@@ -72,7 +72,7 @@ impl Host {
         self.lan.as_deref().unwrap_or_default()
     }
 
-    /// The one with the node's address comes first.
+    /// Those with Ethernet come first, and of them the one with the node's address.
     pub(crate) fn uplinks(&self) -> &[Uplink] {
         self.steering.as_ref().map_or(&[], |steering| &steering.uplinks)
     }

@@ -3,12 +3,14 @@
 mod checks;
 mod host;
 mod lan;
+mod tunnel;
 mod uplink;
 
 pub use checks::{describe_failures, failures_in};
 pub use host::{Host, MissingFamily};
 pub(crate) use lan::LanLink;
-pub(crate) use uplink::{Steering, Uplink, link_verdicts};
+pub(crate) use tunnel::{TunnelEnd, tunnel_verdicts};
+pub(crate) use uplink::{Steering, TUNNEL_POSITION, Uplink, link_verdicts};
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;

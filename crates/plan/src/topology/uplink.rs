@@ -5,13 +5,20 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use moorlb_api::steer::{self as api, SteerReport, Unsteered};
 use moorlb_net::health::Verdict;
-use moorlb_net::{Family, Mac, NodeId};
+use moorlb_net::{Family, Mac, NodeId, tunnel};
+
+use super::tunnel::{TunnelEnd, tunnel_verdicts};
+
+/// Stands for the tunnel where a path is named by its uplink's position.
+pub(crate) const TUNNEL_POSITION: u8 = u8::MAX;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Steering {
     pub(crate) problem: Option<String>,
     pub(crate) probes_off: bool,
     pub(crate) uplinks: Vec<Uplink>,
+    /// `None` from an agent that knows of no tunnel.
+    pub(crate) tunnel: Option<TunnelEnd>,
     pub(crate) unsteered: Vec<Unsteered>,
     /// Sorted by position in `uplinks`, family and node.
     verdicts: Vec<((u8, Family, NodeId), Verdict)>,
@@ -21,7 +28,8 @@ pub(crate) struct Steering {
 pub(crate) struct Uplink {
     pub(crate) position: u8,
     pub(crate) name: String,
-    pub(crate) mac: Mac,
+    /// `None` without Ethernet.
+    pub(crate) mac: Option<Mac>,
     pub(crate) port_macs: Vec<Mac>,
     addresses: Vec<IpNet>,
     pub(crate) problem: Option<String>,
@@ -45,16 +53,19 @@ impl Steering {
     pub(super) fn parse(report: &SteerReport) -> Self {
         let mut uplinks = Vec::new();
         let mut verdicts = Vec::new();
-        for (position, link) in (0..=u8::MAX).zip(&report.links) {
+        for (position, link) in (0..TUNNEL_POSITION).zip(&report.links) {
             uplinks.extend(Uplink::parse(position, link));
             let verdict = |(family, node, verdict)| ((position, family, NodeId::of(node)), verdict);
             verdicts.extend(link_verdicts(link).map(verdict));
         }
+        let by_tunnel = |(node, verdict)| ((TUNNEL_POSITION, tunnel::FAMILY, NodeId::of(node)), verdict);
+        verdicts.extend(report.tunnel.iter().flat_map(tunnel_verdicts).map(by_tunnel));
         verdicts.sort_by_key(|(path, _)| *path);
         Self {
             problem: report.problem.clone(),
             probes_off: report.probes_off,
             uplinks,
+            tunnel: report.tunnel.as_ref().map(TunnelEnd::parse),
             unsteered: report.unsteered.clone(),
             verdicts,
         }
@@ -62,6 +73,10 @@ impl Steering {
 
     pub(crate) fn verdict(&self, uplink: &Uplink, family: Family, node: NodeId) -> Option<Verdict> {
         self.verdict_on((uplink.position, family, node))
+    }
+
+    pub(crate) fn tunnel_verdict(&self, node: NodeId) -> Option<Verdict> {
+        self.verdict_on((TUNNEL_POSITION, tunnel::FAMILY, node))
     }
 
     fn verdict_on(&self, path: (u8, Family, NodeId)) -> Option<Verdict> {
@@ -73,6 +88,7 @@ impl Steering {
     pub(crate) fn has_links_like(&self, other: &Self) -> bool {
         (&self.problem, self.probes_off) == (&other.problem, other.probes_off)
             && self.uplinks == other.uplinks
+            && self.tunnel == other.tunnel
             && self.unsteered == other.unsteered
     }
 
@@ -99,10 +115,11 @@ pub(crate) fn link_verdicts(link: &api::Uplink) -> impl Iterator<Item = (Family,
 
 impl Uplink {
     fn parse(position: u8, link: &api::Uplink) -> Option<Self> {
-        Some(Self {
+        let mac = link.mac.parse().ok().filter(|mac: &Mac| mac.is_unicast());
+        (mac.is_some() || link.mac.is_empty()).then(|| Self {
             position,
             name: link.name.clone(),
-            mac: link.mac.parse().ok().filter(|mac: &Mac| mac.is_unicast())?,
+            mac,
             port_macs: link.port_macs.iter().filter_map(|text| text.parse().ok()).collect(),
             addresses: link.addresses.iter().filter_map(|text| text.parse().ok()).collect(),
             problem: link.problem.clone(),
@@ -132,8 +149,9 @@ impl Uplink {
         others.iter().filter(|other| self.shares_a_subnet_with(other))
     }
 
+    /// Only on Ethernet is that of any use.
     fn shares_a_subnet_with(&self, other: &Self) -> bool {
-        other.addresses.iter().any(|address| self.faces(address.addr()))
+        self.mac.and(other.mac).is_some() && other.addresses.iter().any(|address| self.faces(address.addr()))
     }
 
     /// Whether a later link of the same node is in this one's subnet. Linux answers ARP for both addresses on both.

@@ -4,7 +4,6 @@
 
 mod figures;
 mod gateways;
-mod key;
 mod node_health;
 mod pingers;
 mod segment;
@@ -21,11 +20,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use moorlb_agent::{Event, L2Facts};
 use moorlb_api::steer::ServiceTraffic;
-use moorlb_cluster::Cluster;
 use moorlb_kernel::return_path;
 use moorlb_net::ReturnPath;
 use moorlb_net::health::Fitness;
 use moorlb_net::mark::Marks;
+use moorlb_net::tunnel::Secret;
 use moorlb_plan::Snapshot;
 use moorlb_plan::model::Key;
 use moorlb_plan::node::L2Plan;
@@ -34,7 +33,6 @@ use tokio::sync::{oneshot, watch};
 use worker::Worker;
 
 pub(super) use figures::Figures;
-pub(super) use key::FILE as KEY_FILE;
 pub(super) use store::FILE as MEMORY_FILE;
 
 /// How soon return paths come back after someone has flushed the ruleset.
@@ -53,14 +51,13 @@ pub(super) struct L2 {
 
 impl L2 {
     pub(super) async fn start(
-        cluster: &Cluster,
+        secret: watch::Receiver<Option<Secret>>,
         state_dir: &Path,
         expiry: Duration,
         marks: Marks,
         may_probe: bool,
         figures: Figures,
     ) -> Result<Self> {
-        let key = key::follow(cluster, state_dir);
         let store = store::open(state_dir);
         let (plan, plans) = watch::channel(None);
         let (fitness, fitnesses) = watch::channel(Fitness::default());
@@ -70,7 +67,7 @@ impl L2 {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("l2".to_owned()).spawn(move || {
             runtime.block_on(async {
-                match Worker::new(plans, key, store, fitnesses, totals, verdicts, figures).await {
+                match Worker::new(plans, secret, store, fitnesses, totals, verdicts, figures).await {
                     Ok((worker, facts)) => {
                         started.send(Ok(facts)).ok();
                         worker.run().await;

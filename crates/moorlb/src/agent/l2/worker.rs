@@ -17,6 +17,7 @@ use moorlb_announce::l2::election::{self, Cause, Election};
 use moorlb_announce::l2::frame::Key;
 use moorlb_api::l2::{Conflict, Holding, MoveReason};
 use moorlb_api::names::KEY_SECRET;
+use moorlb_net::tunnel::Secret;
 use moorlb_kernel::links;
 use moorlb_net::health::Fitness;
 use moorlb_net::{Candidacies, Link, Links, Mac, Throttle};
@@ -37,7 +38,7 @@ const AFTER_PUBLISHING: Throttle = Throttle { factor: 19, longest: Duration::fro
 
 pub(super) struct Worker {
     plan: watch::Receiver<Option<Arc<L2Plan>>>,
-    key: watch::Receiver<Option<Key>>,
+    secret: watch::Receiver<Option<Secret>>,
     fitness: watch::Receiver<Fitness>,
     /// The packets received so far for each address.
     traffic: watch::Receiver<BTreeMap<IpAddr, u64>>,
@@ -57,7 +58,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) async fn new(
         plan: watch::Receiver<Option<Arc<L2Plan>>>,
-        key: watch::Receiver<Option<Key>>,
+        secret: watch::Receiver<Option<Secret>>,
         store: watch::Sender<Arc<Saved>>,
         fitness: watch::Receiver<Fitness>,
         traffic: watch::Receiver<BTreeMap<IpAddr, u64>>,
@@ -69,7 +70,7 @@ impl Worker {
         let (observed, observations) = watch::channel(L2Facts::default());
         let mut worker = Self {
             plan,
-            key,
+            secret,
             fitness,
             traffic,
             filtered,
@@ -97,7 +98,7 @@ impl Worker {
         loop {
             let reconfigure = tokio::select! {
                 change = self.plan.changed() => if change.is_ok() { true } else { return },
-                Ok(()) = self.key.changed() => true,
+                Ok(()) = self.secret.changed() => true,
                 Ok(()) = self.links.changed() => true,
                 Ok(()) = self.fitness.changed() => false,
                 Ok(()) = self.filtered.changed() => {
@@ -108,7 +109,7 @@ impl Worker {
                     self.rank_addresses();
                     false
                 }
-                () = sleep_until(retry_at), if self.problem.is_some() || self.key.borrow().is_none() => true,
+                () = sleep_until(retry_at), if self.problem.is_some() || self.secret.borrow().is_none() => true,
                 () = sleep_until(self.started + deadline.unwrap_or_default()), if deadline.is_some() => false,
                 () = sleep_until(throttled_until), if unpublished => false,
                 () = poll_fn(|context| poll_arrival(&self.segments, &self.node_health, context)) => false,
@@ -183,7 +184,7 @@ impl Worker {
         }
         self.node_health.start_probing(&unusable);
 
-        if self.key.borrow().is_some() {
+        if self.secret.borrow().is_some() {
             self.configure_elections(&plan, now);
         } else if !plan.elections.is_empty() && now >= RETRY {
             problem = Some(format!("it has no heartbeat key; the controller creates Secret {KEY_SECRET} at its start"));
@@ -213,7 +214,7 @@ impl Worker {
     /// Reads before it looks at the clock, so that what arrived during a pause is not taken for silence.
     fn exchange(&mut self, now: Time) -> Option<Time> {
         let plan = self.plan.borrow().clone()?;
-        let key = self.key.borrow().clone();
+        let key = self.secret.borrow().as_ref().map(|secret| Key::new(secret.bytes()));
         let fitness = *self.fitness.borrow();
         let mut deadlines = Vec::new();
         for segment in self.segments.values_mut() {

@@ -16,7 +16,7 @@ pub(super) struct Forwarding {
     obstacles: Vec<Obstacle>,
 }
 
-/// Why one node does not hand packets to another.
+/// Why the path from one node to another is not the best.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Obstacle {
@@ -24,6 +24,8 @@ struct Obstacle {
     node: Option<String>,
     family: Family,
     cause: String,
+    /// What is taken instead.
+    path: Option<String>,
 }
 
 /// What outside clients have sent, over all nodes.
@@ -40,7 +42,8 @@ pub(super) fn find<'a>(entries: &Entries<'a>, service: &'a Service, only: Option
         entry_node: detour.entry.to_owned(),
         node: detour.target.map(str::to_owned),
         family: detour.family,
-        cause: detour.obstacle.to_string(),
+        cause: detour.cause(),
+        path: detour.path.map(|path| path.to_string()),
     };
     let shown =
         summary.detours.iter().chain(&summary.exceptions).filter(|detour| only.is_none_or(|node| node == detour.entry));

@@ -26,6 +26,8 @@ pub(super) struct Reach {
     pub(super) node: Option<String>,
     /// From the entry node to the pod's node: 0 or 1.
     pub(super) hops: u8,
+    /// local, direct, tunnel or nat.
+    pub(super) path: String,
     /// The source address that the pod sees.
     pub(super) source: Source,
 }
@@ -53,6 +55,7 @@ fn reach(planned: &service::Reach<'_>) -> Reach {
         pod: planned.endpoint.pod.as_deref().map(str::to_owned),
         node: planned.endpoint.node.as_deref().map(str::to_owned),
         hops: (planned.path != rules::Path::Local).into(),
+        path: planned.path.to_string(),
         source: if planned.keeps_client { Source::Client } else { Source::EntryNode },
     }
 }

@@ -36,7 +36,7 @@ pub(super) fn as_text(explanation: &Explanation) -> String {
     section("Endpoints that do not pass the health check", super::health::as_text(&explanation.failed_checks));
     section("Where a packet from outside goes", paths(&explanation.paths));
     section(
-        "Where direct return does not work",
+        "Why a better path is not taken",
         explanation.forwarding.as_ref().map(Forwarding::as_text).unwrap_or_default(),
     );
     section("Sent by outside clients", explanation.traffic.as_ref().map(Traffic::as_text).unwrap_or_default());
@@ -63,7 +63,7 @@ fn paths(paths: &[Path]) -> String {
         let entry = || vec![path.entry_node.clone(), path.port.to_string()];
         let mut by_way: BTreeMap<_, Vec<&Reach>> = BTreeMap::new();
         for reach in &path.endpoints {
-            by_way.entry((reach.hops, reach.source)).or_default().push(reach);
+            by_way.entry((reach.hops, &reach.path, reach.source)).or_default().push(reach);
         }
         if by_way.is_empty() {
             rows.push((
@@ -71,13 +71,13 @@ fn paths(paths: &[Path]) -> String {
                 path.family,
             ));
         }
-        for ((hops, source), reaches) in by_way {
+        for ((_, way, source), reaches) in by_way {
             let source = match source {
                 Source::Client => "the client's address".to_owned(),
                 Source::EntryNode => format!("an address of {}", path.entry_node),
             };
             let pods = text::some(reaches.into_iter().map(endpoint));
-            rows.push(([entry(), vec![pods, hops.to_string(), source]].concat(), path.family));
+            rows.push(([entry(), vec![pods, way.clone(), source]].concat(), path.family));
         }
     }
     // Both families usually go the same way, and then share a row.
@@ -95,7 +95,7 @@ fn paths(paths: &[Path]) -> String {
         cells.insert(2, text::join(families));
         cells
     });
-    table("  ", &["ENTERS AT", "PORT", "FAMILY", "REACHES", "EXTRA HOPS", "THE POD SEES"], rows)
+    table("  ", &["ENTERS AT", "PORT", "FAMILY", "REACHES", "PATH", "THE POD SEES"], rows)
 }
 
 fn endpoint(reach: &Reach) -> String {

@@ -1,5 +1,7 @@
 //! The path from the node where a packet enters to a node with endpoints, and why it is not a better one.
 
+pub(crate) mod tunnel;
+
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -7,15 +9,16 @@ use moorlb_net::health::Verdict;
 use moorlb_net::rules::{Path, Spread};
 use moorlb_net::{Family, NodeId, Protocol};
 
+use self::tunnel::Pair;
 use crate::model::{Assignment, Forwarding, Service};
 use crate::obstacle::Obstacle;
-use crate::topology::{Host, Steering, Topology, Uplink};
+use crate::topology::{Host, Steering, TUNNEL_POSITION, Topology, Uplink};
 use crate::view::View;
 
 /// The paths to another node, the best first. A Service takes the first that it allows and that is shown to work.
-const LADDER: [Path; 2] = [Path::Direct, Path::Nat];
+const LADDER: [Path; 3] = [Path::Direct, Path::Tunnel, Path::Nat];
 
-/// A direct path that must be probed: from the uplink at this position.
+/// A path that must be probed: from the uplink at this position, or by the tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Need {
     pub(crate) uplink: u8,
@@ -28,10 +31,11 @@ pub(crate) struct Need {
 pub(crate) struct Policy<'a> {
     service: &'a Service,
     /// Flows are handed to other nodes where that works.
-    pub(crate) wants_direct: bool,
+    pub(crate) hands_over: bool,
     /// Outside traffic never gets SNAT on its way to another node.
     pub(crate) forbids_nat: bool,
     has_too_many_nodes: bool,
+    has_host_pods: bool,
 }
 
 /// One Service's packets of one protocol, as they arrive at one node for one address.
@@ -40,10 +44,11 @@ pub(crate) struct Arrival<'a> {
     host: &'a Host,
     policy: Policy<'a>,
     family: Family,
+    protocol: Protocol,
     is_floating: bool,
     /// The link that they arrive by, if eBPF sees them there.
     uplink: Result<(&'a Steering, &'a Uplink), Obstacle<'a>>,
-    /// What rules out the direct path to every node.
+    /// What rules out handing them to any node.
     limit: Option<Obstacle<'a>>,
 }
 
@@ -54,6 +59,14 @@ pub(crate) struct Choice<'a> {
     pub(crate) path: Option<Path>,
     /// Why the path is not the best that the Service allows.
     pub(crate) obstacle: Option<Obstacle<'a>>,
+    /// Why it is not the second best either.
+    pub(crate) next_obstacle: Option<Obstacle<'a>>,
+}
+
+impl Need {
+    pub(crate) fn by_tunnel(node: NodeId) -> Self {
+        Self { uplink: TUNNEL_POSITION, family: moorlb_net::tunnel::FAMILY, node }
+    }
 }
 
 impl<'a> Policy<'a> {
@@ -66,16 +79,18 @@ impl<'a> Policy<'a> {
         let nodes: BTreeSet<_> = serving.filter_map(|endpoint| endpoint.node.as_deref()).collect();
         Self {
             service,
-            wants_direct: !(is_nat || stays_on_node || assignment.delegated),
-            forbids_nat: service.local_policy || forwarding == Forwarding::Direct,
+            hands_over: !(is_nat || stays_on_node || assignment.delegated),
+            forbids_nat: service.local_policy || matches!(forwarding, Forwarding::Direct | Forwarding::Tunnel),
             has_too_many_nodes: nodes.len() > Spread::MAX_NODES,
+            has_host_pods: view.endpoints.all(service).any(|one| view.topology.owner(one.address).is_some()),
         }
     }
 
-    fn allows(&self, path: Path) -> bool {
+    pub(crate) fn allows(&self, path: Path) -> bool {
         match path {
             Path::Local => true,
-            Path::Direct => self.wants_direct,
+            Path::Direct => self.hands_over && self.service.request.forwarding != Forwarding::Tunnel,
+            Path::Tunnel => self.hands_over && self.service.request.forwarding != Forwarding::Direct,
             Path::Nat => !self.forbids_nat,
         }
     }
@@ -95,6 +110,7 @@ impl<'a> Arrival<'a> {
             topology,
             host,
             policy,
+            protocol,
             is_floating,
             family: Family::of(address),
             uplink: uplink_for(host, address),
@@ -109,30 +125,46 @@ impl<'a> Arrival<'a> {
 
     /// Whether eBPF can keep these packets for a pod on this node.
     pub(crate) fn is_steered(&self) -> bool {
-        self.uplink.is_ok() && self.limit != Some(Obstacle::Sctp)
+        self.uplink.is_ok()
     }
 
     /// `target` is `None` for endpoints that name no node.
     pub(crate) fn choose(&self, target: Option<&'a str>) -> Choice<'a> {
         if target == Some(self.host.name()) {
-            return Choice { path: Some(Path::Local), obstacle: None };
+            return Choice { path: Some(Path::Local), obstacle: None, next_obstacle: None };
         }
-        let mut obstacle = None;
+        let mut choice = Choice { path: None, obstacle: None, next_obstacle: None };
         for path in LADDER.into_iter().filter(|path| self.policy.allows(*path)) {
-            let verdict = match path {
-                Path::Direct => self.reaches(target),
-                Path::Local | Path::Nat => Ok(()),
-            };
-            match verdict {
-                Ok(()) => return Choice { path: Some(path), obstacle },
-                Err(cause) => obstacle = obstacle.or(Some(cause)),
+            match self.reaches(path, target) {
+                Ok(()) => return Choice { path: Some(path), ..choice },
+                Err(cause) if choice.obstacle.is_none() => choice.obstacle = Some(cause),
+                Err(cause) => choice.next_obstacle = Some(cause),
             }
         }
-        Choice { path: None, obstacle }
+        choice
     }
 
-    /// Whether a packet can be handed to `target`, whatever the Service wants.
-    pub(crate) fn reaches(&self, target: Option<&'a str>) -> Result<(), Obstacle<'a>> {
+    /// Whether a packet can get to `target` by this path, whatever the Service wants.
+    pub(crate) fn reaches(&self, path: Path, target: Option<&'a str>) -> Result<(), Obstacle<'a>> {
+        match path {
+            Path::Direct => self.reaches_directly(target),
+            Path::Tunnel => self.tunnel_to(target)?.is_proven(self.protocol),
+            Path::Local | Path::Nat => Ok(()),
+        }
+    }
+
+    fn tunnel_to(&self, target: Option<&'a str>) -> Result<Pair<'a>, Obstacle<'a>> {
+        let target = target.ok_or(Obstacle::OutsideCluster)?;
+        self.uplink?;
+        let pair = Pair::between(self.host, self.steering_host(target)?)?;
+        pair.carries(self.family, self.policy.has_host_pods)?;
+        self.limit.map_or(Ok(pair), Err)
+    }
+
+    fn reaches_directly(&self, target: Option<&'a str>) -> Result<(), Obstacle<'a>> {
+        if self.protocol == Protocol::Sctp {
+            return Err(Obstacle::Sctp);
+        }
         let target = target.ok_or(Obstacle::OutsideCluster)?;
         let (steering, uplink) = self.uplink?;
         let (other, neighbor) = self.neighbor(uplink, target)?;
@@ -151,12 +183,21 @@ impl<'a> Arrival<'a> {
             (Some(Verdict::Unanswered), _) => Err(silence.unwrap_or(Obstacle::Unanswered)),
             (_, Some(limit)) => Err(limit),
             (None, None) => Err(Obstacle::Probing),
-            (Some(Verdict::Direct | Verdict::Tracked), None) => Ok(()),
+            (Some(_), None) => Ok(()),
         }
     }
 
-    /// What keeps some clients from the direct path to a node that it [reaches](Self::reaches).
-    pub(crate) fn exception(&self, target: Option<&'a str>) -> Option<Obstacle<'a>> {
+    /// The way of the clients that cannot take the direct path to a node that it leads to, if there are any.
+    pub(crate) fn choose_for_exception(&self, target: Option<&'a str>) -> Option<Choice<'a>> {
+        let obstacle = self.exception(target)?;
+        // Without nat to fall back on, the pod's node does not give a flow back.
+        let is_kept = self.policy.forbids_nat && matches!(obstacle, Obstacle::RoutedElsewhere { .. });
+        let tunnel = (self.policy.allows(Path::Tunnel) && !is_kept).then(|| self.reaches(Path::Tunnel, target));
+        let path = if tunnel == Some(Ok(())) { Some(Path::Tunnel) } else { (!self.policy.forbids_nat).then_some(Path::Nat) };
+        Some(Choice { path, obstacle: Some(obstacle), next_obstacle: tunnel.and_then(Result::err) })
+    }
+
+    fn exception(&self, target: Option<&'a str>) -> Option<Obstacle<'a>> {
         let (steering, uplink) = self.uplink.ok()?;
         let (other, neighbor) = self.neighbor(uplink, target?).ok()?;
         let fails = |link: &&Uplink| {
@@ -177,18 +218,35 @@ impl<'a> Arrival<'a> {
 
     /// The positions of the uplinks from which the Service would use the direct path, if probes allowed.
     pub(crate) fn uplinks_to_probe(&self) -> impl Iterator<Item = u8> + use<'a> {
-        let usable = self.uplink.ok().filter(|_| self.policy.wants_direct && self.limit.is_none());
+        let may_be_direct = self.policy.allows(Path::Direct) && self.limit.is_none() && self.protocol != Protocol::Sctp;
+        let usable = self.uplink.ok().filter(|_| may_be_direct);
         usable.into_iter().flat_map(|(steering, uplink)| {
             let second = steering.uplinks.iter().filter(|link| uplink.is_joined_by(link));
             second.chain([uplink]).map(|link| link.position)
         })
     }
 
+    /// Whether the Service would use the tunnel to `target`, if probes allowed. Clients on a VPN link have no other way.
+    pub(crate) fn needs_tunnel(&self, target: &'a str) -> bool {
+        let target = Some(target);
+        let is_all_direct =
+            || self.choose(target).path == Some(Path::Direct) && self.exception(target).is_none() && !self.host.has_vpn;
+        self.policy.allows(Path::Tunnel) && !is_all_direct() && self.tunnel_to(target).is_ok()
+    }
+
+    fn steering_host(&self, name: &'a str) -> Result<&'a Host, Obstacle<'a>> {
+        let host = self.topology.host(name).ok_or(Obstacle::NoAgent(name))?;
+        if steering_of(host)?.uplinks.is_empty() { Err(Obstacle::NoUplink(name)) } else { Ok(host) }
+    }
+
     /// The target, and its end of the link.
     fn neighbor(&self, uplink: &Uplink, target: &'a str) -> Result<(&'a Host, &'a Uplink), Obstacle<'a>> {
-        let other = self.topology.host(target).ok_or(Obstacle::NoAgent(target))?;
-        if steering_of(other)?.uplinks.is_empty() {
-            return Err(Obstacle::NoUplink(target));
+        let other = self.steering_host(target)?;
+        if uplink.mac.is_none() {
+            return Err(Obstacle::NoEthernet(self.host.name()));
+        }
+        if other.uplinks().iter().all(|link| link.mac.is_none()) {
+            return Err(Obstacle::NoEthernet(target));
         }
         if other.missing_family(self.family).is_some() {
             return Err(Obstacle::MissingFamily(target, self.family));
@@ -212,7 +270,9 @@ fn working<'a>(host: &'a Host, uplink: &'a Uplink) -> Result<&'a Uplink, Obstacl
 
 fn uplink_for(host: &Host, address: IpAddr) -> Result<(&Steering, &Uplink), Obstacle<'_>> {
     let steering = steering_of(host)?;
-    let facing = steering.uplinks.iter().find(|uplink| uplink.faces(address));
+    // A VPN's range may overlap a pool's, whose addresses never come in by it.
+    let is_own = host.node.addresses().any(|own| own == address);
+    let facing = steering.uplinks.iter().find(|uplink| uplink.faces(address) && (is_own || uplink.mac.is_some()));
     // An address from elsewhere is routed or translated to the node's own.
     let routed = steering.uplinks.first().filter(|_| !host.node.internal.contains(&address));
     let uplink = facing.or(routed).ok_or(Obstacle::NoUplink(host.name()))?;
@@ -223,10 +283,8 @@ fn limit<'a>(policy: Policy<'_>, host: &'a Host, address: IpAddr, protocol: Prot
     let mut groups = host.steering.iter().flat_map(|steering| &steering.unsteered);
     let unsteered = groups.find(|group| group.services.contains(policy.service.key.as_str()));
     // Only the egress hook can tell the answers to the node's own datagrams from new clients.
-    let needs_egress_hook = protocol == Protocol::Udp && host.node.addresses().any(|own| own == address);
-    if protocol == Protocol::Sctp {
-        Some(Obstacle::Sctp)
-    } else if let Some(group) = unsteered {
+    let needs_egress_hook = protocol != Protocol::Tcp && host.node.addresses().any(|own| own == address);
+    if let Some(group) = unsteered {
         Some(Obstacle::Unsteered(host.name(), &group.cause))
     } else if needs_egress_hook && host.uplinks().iter().any(|uplink| !uplink.has_egress_hook) {
         Some(Obstacle::NoEgressHook(host.name()))
