@@ -9,7 +9,7 @@ readonly ARCHIVE=http://deb.debian.org
 readonly KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 # In the initramfs, with all that they depend on. The kernel loads them from there on demand.
 readonly MODULES='/net/(netfilter|ipv[46]/netfilter|8021q|sctp|9p)/|/(bonding|br_netfilter|cls_bpf|sch_ingress|9p|'\
-'virtio_pci|virtio_net|virtio-rng|e1000|veth|dummy|(inet|tcp|udp)_diag|crc32c.*|hmac|md5|sha1.*)\.ko'
+'virtio_pci|virtio_net|virtio-rng|e1000|veth|dummy|vxlan|wireguard|(inet|tcp|udp)_diag|crc32c.*|hmac|md5|sha1.*)\.ko'
 readonly ROOT_PACKAGES=(coreutils dash iproute2 netbase nftables)
 
 WORK=$(mktemp -d)
@@ -75,6 +75,7 @@ INIT
     (cd "$initrd" && find . | cpio --quiet --create --format=newc --owner=0:0) >"$dir/initrd"
     cp "$(find "$files" -type f -name 'vmlinuz*' -print -quit)" "$dir/vmlinuz"
     echo "$release" >"$dir/release"
+    cp "$0" "$dir/made-by"
 }
 
 copy_modules() {

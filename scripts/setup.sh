@@ -188,8 +188,13 @@ cache_directory() (
 
 # fetch_kernels ARCH SERIES...
 fetch_kernels() {
-    local series
-    for series in "${@:2}"; do cache_directory "kernels/$series-$1" "$SCRIPTS/guests.sh" kernel "$series" "$1"; done
+    local series dir
+    for series in "${@:2}"; do
+        dir=$CACHE/kernels/$series-$1
+        # Another version of the script may have chosen other modules.
+        if [[ -d $dir ]] && ! cmp --silent "$SCRIPTS/guests.sh" "$dir/made-by"; then as_root rm -rf "$dir"; fi
+        cache_directory "kernels/$series-$1" "$SCRIPTS/guests.sh" kernel "$series" "$1"
+    done
 }
 
 # Unpacked and never installed, so that the machine gets no firewall.
@@ -221,7 +226,7 @@ image | arm64)
     exit
     ;;
 kernels)
-    install_packages qemu-system-arm
+    install_packages qemu-system-arm wireguard-tools
     fetch_kernels amd64 5.10 newest
     fetch_kernels arm64 6.1
     exit

@@ -9,9 +9,9 @@ use std::time::Duration;
 use moorlb_announce::Time;
 use moorlb_announce::health::PathProber;
 use moorlb_api::steer::ServiceTraffic;
-use moorlb_net::{Throttle, tunnel};
 use moorlb_net::health::{Hop, ProbeTargets, Seen, Verdict, Verdicts};
 use moorlb_net::rules::{Neighbors, Outcome, RuleChanges, ServiceId, Services, Traffic};
+use moorlb_net::{Throttle, tunnel};
 use moorlb_plan::Snapshot;
 use moorlb_plan::model::Service;
 use moorlb_plan::node::{NodePlan, Observations};
@@ -262,7 +262,10 @@ impl Ebpf {
             tracing::warn!(link, error, "no direct return on one link; trying again");
         }
         if outcome.tunnel_faults != observations.tunnel.faults {
-            outcome.tunnel_faults.values().for_each(|error| tracing::warn!(error, "the tunnel is not set up; trying again"));
+            outcome
+                .tunnel_faults
+                .values()
+                .for_each(|error| tracing::warn!(error, "the tunnel is not set up; trying again"));
         }
         observations.tunnel.faults = outcome.tunnel_faults;
         observations.failed_links = outcome.failed_links;

@@ -316,7 +316,10 @@ impl Agent {
 
     fn has_new_links_to_report(&self) -> bool {
         let published = self.published.as_ref().and_then(|(status, ..)| status.steer.as_ref());
-        self.plan().is_some_and(|plan| published.is_none_or(|steer| (&steer.links, &steer.tunnel) != (&plan.steering().links, &plan.steering().tunnel)))
+        self.plan().is_some_and(|plan| {
+            published
+                .is_none_or(|steer| (&steer.links, &steer.tunnel) != (&plan.steering().links, &plan.steering().tunnel))
+        })
     }
 
     fn report(&mut self, snapshot: &Snapshot, now: Time, commands: &mut Vec<Command>) {

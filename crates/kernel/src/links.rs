@@ -153,7 +153,8 @@ fn link(message: &LinkMessage) -> Link {
     let flags = message.header.flags;
     let speaks_arp = message.header.link_layer_type == LinkLayerType::Ether && !flags.contains(LinkFlags::Noarp);
     let up = flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
-    let is_raw = [LinkLayerType::None, LinkLayerType::Ppp, LinkLayerType::Rawip].contains(&message.header.link_layer_type);
+    let is_raw =
+        [LinkLayerType::None, LinkLayerType::Ppp, LinkLayerType::Rawip].contains(&message.header.link_layer_type);
     let mut link = Link { index: message.header.index, up, is_raw, ..Link::default() };
     for attribute in &message.attributes {
         match attribute {

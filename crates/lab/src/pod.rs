@@ -19,6 +19,7 @@ pub struct PodBuilder<'lab> {
     http_ports: Vec<u16>,
     declared: Vec<Value>,
     host_network: bool,
+    routed: bool,
     ready: bool,
 }
 
@@ -58,6 +59,7 @@ impl Lab {
             http_ports: Vec::new(),
             declared: Vec::new(),
             host_network: false,
+            routed: false,
             ready: true,
         }
     }
@@ -89,6 +91,11 @@ impl PodBuilder<'_> {
 
     pub fn host_network(self) -> Self {
         Self { host_network: true, ..self }
+    }
+
+    /// With routes of its own on the node, as under Calico, instead of a port on the pods' bridge.
+    pub fn routed(self) -> Self {
+        Self { routed: true, ..self }
     }
 
     pub fn unready(self) -> Self {
@@ -154,6 +161,17 @@ impl PodBuilder<'_> {
             "address add {v4}/24 dev eth0\naddress add {v6}/64 dev eth0 nodad\nlink set eth0 up\nlink show eth0\n{}",
             self.node.pod_addresses(1).default_routes()
         ));
+        if self.routed {
+            let gateway = self.node.pod_addresses(1);
+            self.node.ip(&format!(
+                "link set pod{number} nomaster
+                 address add {} dev pod{number}
+                 address add {} dev pod{number} nodad
+                 route add {v4} dev pod{number}
+                 route add {v6} dev pod{number}",
+                gateway.v4, gateway.v6
+            ));
+        }
         // Reading a link makes the kernel act on its carrier now instead of within a second.
         self.node.outer().ip(&format!("link show pod{number}\nlink show cni0"));
         host

@@ -104,7 +104,10 @@ mod tests {
         for count in 0..100 {
             let all = marks.for_links(count);
             assert_eq!(all.iter().map(|mark| mark.value).collect::<BTreeSet<_>>().len(), count.min(63));
-            assert!(all.iter().all(|mark| mark.value & tunnel.mask != tunnel.value && tunnel.value & mark.mask != mark.value));
+            assert!(
+                all.iter()
+                    .all(|mark| mark.value & tunnel.mask != tunnel.value && tunnel.value & mark.mask != mark.value)
+            );
             assert!(all.iter().all(|mark| mark.value & !mark.mask == 0 && mark.value & 0x1f00 == 0x1000));
         }
         assert_eq!(Marks { link_bits: 0x1f00, ..marks }.for_links(3), []);

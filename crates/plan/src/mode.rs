@@ -170,7 +170,9 @@ impl<'a> Summary<'a> {
             }
             (Mode::Tunnel, true) if tunnelled.is_empty() => format!("Forwarding is tunnel: {SEES_CLIENT}."),
             (_, true) if tunnelled.is_empty() => format!("Forwarding is direct: {SEES_CLIENT}."),
-            (_, true) => format!("Forwarding is {keeping}: {SEES_CLIENT}. The tunnel is taken where direct return does not work. {tunnelled}"),
+            (_, true) => format!(
+                "Forwarding is {keeping}: {SEES_CLIENT}. The tunnel is taken where direct return does not work. {tunnelled}"
+            ),
         }
     }
 }
@@ -187,7 +189,8 @@ impl Detour<'_> {
 fn causes<'d, 'a: 'd>(detours: impl Iterator<Item = &'d Detour<'a>>) -> String {
     let mut groups: Vec<(&Detour<'_>, BTreeSet<_>)> = Vec::new();
     for detour in detours {
-        let is_alike = |known: &Detour<'_>| (known.obstacle, known.tunnel_obstacle) == (detour.obstacle, detour.tunnel_obstacle);
+        let is_alike =
+            |known: &Detour<'_>| (known.obstacle, known.tunnel_obstacle) == (detour.obstacle, detour.tunnel_obstacle);
         match groups.iter_mut().find(|(known, _)| is_alike(known)) {
             Some((_, pairs)) => drop(pairs.insert((detour.entry, detour.target))),
             None => groups.push((detour, BTreeSet::from([(detour.entry, detour.target)]))),

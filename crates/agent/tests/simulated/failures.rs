@@ -83,7 +83,7 @@ fn a_link_without_the_program_is_reported_and_planned_around_and_nothing_is_remo
     simulation.run(ms(1500));
     assert!(!hands_over(&simulation) && simulation.count("ebpf remove") == 0);
     assert_eq!(simulation.report().findings[0].message, "There is no direct return on eth0: busy.");
-    assert!(simulation.world.neighbors.links.contains(&2), "it must be tried again");
+    assert!(simulation.world.neighbors.links.contains_key(&2), "it must be tried again");
 
     simulation.world.ebpf_outcome.failed_links.clear();
     simulation.run(ms(1500));

@@ -67,6 +67,8 @@ impl Simulation {
             pod_networks: Vec::new(),
             expiry: EXPIRY,
             path_probes: true,
+            tunnel_port: 0,
+            marks: Default::default(),
         };
         let mut world = World { nft_takes: ms(10), verifier_takes: ms(100), api_takes: ms(5), ..World::default() };
         prepare(&mut world);
@@ -172,6 +174,7 @@ impl Simulation {
                 return Some(Event::Host(Box::new(HostFacts {
                     listeners,
                     ephemeral_ports: 0..=0,
+                    tunnel_gaps: Vec::new(),
                     pod_networks,
                     set_up,
                     mark: None,
@@ -236,6 +239,7 @@ impl World {
                     preceding_programs: BTreeMap::new(),
                     traffic: BTreeMap::new(),
                     flow_table_fill: 0.0,
+                    dropped: Default::default(),
                 });
             }
             EbpfJob::Renew { repair: false } => return Ok(EbpfReply::Renewed),

@@ -103,7 +103,7 @@ mod tests {
     }
 
     fn flow_to(backend: &str) -> Flow {
-        Flow { client: [198, 51, 100, 7].into(), frontend: frontend(), backend: backend.parse().unwrap() }
+        Flow { client: ([198, 51, 100, 7], 4000).into(), frontend: frontend(), backend: backend.parse().unwrap() }
     }
 
     #[test]

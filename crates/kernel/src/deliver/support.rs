@@ -65,7 +65,8 @@ impl Support {
 }
 
 fn survey_family(family: Family) -> Result<Result<BTreeSet<Feature>, Absence>, Error> {
-    let refusal = |missing: &_| nft::refusal(&(ruleset::delete(family) + &ruleset::create(family, missing, Marks::default())));
+    let refusal =
+        |missing: &_| nft::refusal(&(ruleset::delete(family) + &ruleset::create(family, missing, Marks::default())));
     let mut missing = BTreeSet::new();
     if refusal(&missing)?.is_none() {
         return Ok(Ok(missing));

@@ -104,7 +104,9 @@ fn add_node(elements: &mut Elements, node: &NodeRules, vips: &BTreeSet<IpAddr>) 
     for prefix in &node.aggregates {
         elements.set(Family::of(prefix.addr()), "aggregates", prefix);
     }
-    for (family, (link, mac)) in Family::BOTH.into_iter().flat_map(|family| node.bridges.iter().map(move |one| (family, one))) {
+    for (family, (link, mac)) in
+        Family::BOTH.into_iter().flat_map(|family| node.bridges.iter().map(move |one| (family, one)))
+    {
         elements.set(family, "bridges", link);
         elements.set(family, "bridge_macs", format!("{link} . {mac}"));
     }

@@ -86,7 +86,13 @@ impl Attachment {
         }
         let present = self.tc.survey(|link| self.strays || self.wanted.contains_key(&link))?;
         let is_ingress_only = |link: &u32| present.get(link).is_some_and(|hooks| hooks.ingress_only);
-        self.ingress_only = self.wanted.iter().filter(|(_, role)| **role == Role::Uplink).map(|(link, _)| *link).filter(is_ingress_only).collect();
+        self.ingress_only = self
+            .wanted
+            .iter()
+            .filter(|(_, role)| **role == Role::Uplink)
+            .map(|(link, _)| *link)
+            .filter(is_ingress_only)
+            .collect();
         Ok(Some(present))
     }
 
@@ -101,7 +107,9 @@ impl Attachment {
                 Role::Tunnel => (*link, &[(Hook::Ingress, &programs.ingress), (Hook::Egress, &programs.wrap)][..]),
                 Role::Splitter => (*link, &[(Hook::Egress, &programs.wrap)][..]),
             };
-            if let Err(error) = filters.iter().try_for_each(|(hook, program)| self.tc.attach(*link, *hook, program, hooks)) {
+            if let Err(error) =
+                filters.iter().try_for_each(|(hook, program)| self.tc.attach(*link, *hook, program, hooks))
+            {
                 self.failed.insert(blamed, format!("cannot attach a tc filter: {error}"));
                 continue;
             }

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
+use moorlb_net::Family;
 use moorlb_net::mark::Mark;
 use moorlb_net::tunnel::{LINK, SPLITTER, Tunnel};
-use moorlb_net::Family;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rtnetlink::RouteMessageBuilder;
@@ -118,9 +118,8 @@ impl Devices {
 
     fn bring_up(&mut self, name: &str, mtu: u32) -> io::Result<()> {
         let flags = LinkFlags::Up | LinkFlags::Noarp;
-        let is_ready = |link: LinkMessage| {
-            link.header.flags.contains(flags) && link.attributes.contains(&LinkAttribute::Mtu(mtu))
-        };
+        let is_ready =
+            |link: LinkMessage| link.header.flags.contains(flags) && link.attributes.contains(&LinkAttribute::Mtu(mtu));
         if self.find(name)?.is_some_and(is_ready) {
             return Ok(());
         }
@@ -156,7 +155,8 @@ impl Devices {
                 && rule.attributes.contains(&RuleAttribute::Protocol(OWN_PROTOCOL.into()))
                 && rule.attributes.iter().any(is_ours)
         });
-        let is = |known: &RuleMessage, rule: &RuleMessage| rule.attributes.iter().all(|one| known.attributes.contains(one));
+        let is =
+            |known: &RuleMessage, rule: &RuleMessage| rule.attributes.iter().all(|one| known.attributes.contains(one));
         for rule in wanted.iter().filter(|rule| !present.iter().any(|known| is(known, rule))) {
             self.create_unless_there(Request::NewRule(rule.clone()))?;
         }

@@ -42,8 +42,12 @@ pub(super) struct Pods {
 
 impl Group {
     pub(super) fn new(node: NodeId, service: ServiceId, affinity: Option<Duration>, spread: &Spread) -> Self {
-        let flags =
-            [(affinity.is_some(), layout::AFFINITY), (spread.serves, layout::SERVES), (spread.relays, layout::RELAYS), (spread.tunnels, layout::TUNNELS)];
+        let flags = [
+            (affinity.is_some(), layout::AFFINITY),
+            (spread.serves, layout::SERVES),
+            (spread.relays, layout::RELAYS),
+            (spread.tunnels, layout::TUNNELS),
+        ];
         let flags = flags.into_iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum();
         let mut group =
             Self { service, choice: None, pods: None, by_address: None, others: None, successor: None, flags };

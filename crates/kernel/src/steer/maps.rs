@@ -109,7 +109,10 @@ impl Maps {
     }
 
     pub(super) fn take_answers(&mut self) -> Result<BTreeSet<AnswerKey>, MapError> {
-        let named = |key: AnswerKey| AnswerKey { link: if key.link == self.tunnel.0 { tunnel::INDEX } else { key.link }, ..key };
+        let named = |key: AnswerKey| AnswerKey {
+            link: if key.link == self.tunnel.0 { tunnel::INDEX } else { key.link },
+            ..key
+        };
         Ok(drain(&mut self.answers)?.into_iter().map(|(key, _)| named(key)).collect())
     }
 

@@ -26,10 +26,10 @@ use std::time::{Duration, Instant};
 
 use aya::programs::{SchedClassifier, TcAttachType};
 use moorlb_net::health::{Hop, PathEnds, Probe, Seen};
-use moorlb_net::{Family, Protocol};
 use moorlb_net::rules::{Framing, Neighbors, RuleChanges, ServiceId, ServiceRules, Services};
 pub use moorlb_net::rules::{Outcome, Traffic};
 use moorlb_net::tunnel::LINK;
+use moorlb_net::{Family, Protocol};
 use socket2::{Domain, Socket, Type};
 
 use self::attachment::{Attachment, Role};
@@ -135,7 +135,13 @@ impl Steer {
         self.attachment.want(self.roles());
         self.attachment.want_egress(needs_egress_hook(&services));
         let is_new_to_a_link = self.attachment.lacks_a_link().context("list the tc filters")?;
-        let unseen: &[_] = if is_new_to_a_link { &Protocol::ALL } else if was_steered { &[] } else { &[Protocol::Sctp] };
+        let unseen: &[_] = if is_new_to_a_link {
+            &Protocol::ALL
+        } else if was_steered {
+            &[]
+        } else {
+            &[Protocol::Sctp]
+        };
         translated::keep(&self.programs.keep, unseen);
         let outcome = self.repair()?;
         // Those that have begun meanwhile.
@@ -148,9 +154,10 @@ impl Steer {
     pub fn update(&mut self, neighbors: &Neighbors, changes: &RuleChanges) -> Result<Outcome, Error> {
         let changes: Vec<_> = changes.iter().map(|(id, rules)| (*id, rules.as_deref())).collect();
         if self.neighbors != *neighbors {
-            self.tunnel_due = self.tunnel_due.filter(|_| self.neighbors.tunnel == neighbors.tunnel).or_else(|| {
-                self.neighbors.tunnel.as_ref().or(neighbors.tunnel.as_ref()).map(|_| Instant::now())
-            });
+            self.tunnel_due = self
+                .tunnel_due
+                .filter(|_| self.neighbors.tunnel == neighbors.tunnel)
+                .or_else(|| self.neighbors.tunnel.as_ref().or(neighbors.tunnel.as_ref()).map(|_| Instant::now()));
             self.neighbors.clone_from(neighbors);
             self.write_peers()?;
         }
@@ -211,7 +218,8 @@ impl Steer {
             (Some(_), Some(cause)) => drop(self.tunnel_faults.insert(None, format!("on {LINK}: {cause}"))),
             (Some(tunnel), None) => match self.devices.activate(tunnel, self.indexes) {
                 Ok(unrouted) => {
-                    let fault = |(family, error)| (Some(family), format!("{family} cannot be routed by {LINK}: {error}"));
+                    let fault =
+                        |(family, error)| (Some(family), format!("{family} cannot be routed by {LINK}: {error}"));
                     self.tunnel_faults.extend(unrouted.into_iter().map(fault));
                 }
                 Err(error) => {

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use etherparse::{EtherType, Ethernet2Header, IpFragOffset, IpHeaders, IpNumber, Ipv4Header, Ipv6Extensions};
 use etherparse::{Ipv6FragmentHeader, Ipv6Header, PacketBuilder, PacketBuilderStep};
-use moorlb_net::{Family, NodeId, tunnel};
 use moorlb_net::health::{DirectEnds, Hop, Part, PathEnds, Probe, TunnelEnds};
+use moorlb_net::{Family, NodeId, tunnel};
 
 use super::layout::AnswerKey;
 

@@ -202,9 +202,7 @@ impl Notices {
         for _ in 0..MOST_NOTICES {
             self.buffer.clear();
             match self.socket.recv(&mut self.buffer, 0) {
-                Ok(_) => {
-                    changed |= netlink::messages(&self.buffer).filter_map(link_of).any(&chosen)
-                }
+                Ok(_) => changed |= netlink::messages(&self.buffer).filter_map(link_of).any(&chosen),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return changed,
                 // Notices were lost.
                 Err(_) => changed = true,

@@ -10,7 +10,9 @@ use crate::conntrack;
 
 /// The program passes over those that are no Service's, and those that it knows.
 pub(super) fn keep(program: &Program, protocols: &[Protocol]) {
-    for (family, protocol) in Family::BOTH.into_iter().flat_map(|family| protocols.iter().map(move |one| (family, *one))) {
+    for (family, protocol) in
+        Family::BOTH.into_iter().flat_map(|family| protocols.iter().map(move |one| (family, *one)))
+    {
         let outcome = conntrack::list(family, protocol, |flow| {
             if flow.is_translated() {
                 program.run(&mut frame(flow.client, &flow.frontend)).ok();
@@ -25,5 +27,6 @@ pub(super) fn keep(program: &Program, protocols: &[Protocol]) {
 /// `struct translated`, behind an empty Ethernet header.
 fn frame(client: SocketAddr, frontend: &Frontend) -> Vec<u8> {
     let FrontendKey { address, port, protocol, zero } = frontend.into();
-    [&[0; 14][..], &address, &port, &[protocol], &zero, &mapped(client.ip()), &client.port().to_be_bytes(), &[0; 6]].concat()
+    [&[0; 14][..], &address, &port, &[protocol], &zero, &mapped(client.ip()), &client.port().to_be_bytes(), &[0; 6]]
+        .concat()
 }

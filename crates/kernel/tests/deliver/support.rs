@@ -21,7 +21,7 @@ pub(crate) fn isolate() {
 }
 
 pub(crate) fn open() -> Deliver {
-    Deliver::open(Duration::from_secs(900)).unwrap()
+    Deliver::open(Duration::from_secs(900), Default::default()).unwrap()
 }
 
 pub(crate) fn isolated() -> Deliver {

@@ -111,7 +111,7 @@ fn an_earlier_agents_tables_are_renewed_unless_they_are_gone() {
     isolated();
     loaded(1);
     let earlier = listing();
-    let mut stage = deliver::Deliver::open(Duration::from_secs(7200)).unwrap();
+    let mut stage = deliver::Deliver::open(Duration::from_secs(7200), Default::default()).unwrap();
     stage.renew().unwrap();
     assert!(sh("nft list set ip6 moorlb alive").contains("timeout 2h"));
     assert!(!stage.is_damaged());

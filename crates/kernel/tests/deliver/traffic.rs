@@ -216,7 +216,7 @@ fn tables_that_nobody_renews_stop_acting() {
     let own = node_address(family, 3);
     let routes = vec![route(own, Protocol::Tcp, 80)];
     let rules = ServiceRules { routes, ..service(family, [], group(backends(family, [1]))) };
-    load(&mut Deliver::open(Duration::from_secs(1)).unwrap(), [rules]);
+    load(&mut Deliver::open(Duration::from_secs(1), Default::default()).unwrap(), [rules]);
     eventually("the port is the host's", || network.clients.is_refused(client(family, 1), (own, 80)));
     open().renew().unwrap();
     network.clients.ask(client(family, 1), (own, 80));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::{Addresses, Finally, Lab, Node};
+use crate::{Addresses, Finally, Host, Lab, Node};
 
 impl Lab {
     /// Gives `node` a link of its own to the router, and routes these prefixes by it. The router takes only the
@@ -57,6 +57,15 @@ impl Lab {
         node.sh("ip -6 route flush dev eth0");
         node.ip(&self.router_addresses().default_routes());
         others.for_each(|other| drop(node.ip(&other.routes_to_pods())));
+    }
+
+    /// A machine on the nodes' LAN, behind the bridge of [`Self::bridge_uplink`].
+    pub fn bridged_guest<'a>(&'a self, node: &'a Node, number: u8) -> (Host, Finally<impl FnMut() + use<'a>>) {
+        let guest = self.add_host(self.lan(), &format!("guest{number}"), number);
+        let port = guest.name().to_owned();
+        self.lan().switch().ip(&format!("link set dev {port} netns {}", node.namespace()));
+        node.ip(&format!("link set dev {port} up master vmbr0\nlink show dev {port}"));
+        (guest, Finally(move || drop(node.ip(&format!("link delete dev {port}")))))
     }
 
     /// Plugs `node` into its LAN a second time, as `eth1`, with the addresses of `number`. Linux then answers ARP

@@ -60,7 +60,16 @@ impl Options {
 impl Firewall {
     pub(super) fn new(mark: Option<Mark>) -> Self {
         let (report, findings, tunnel_gaps) = Default::default();
-        Self { mark, wants_mark: None, basis: None, next_reading: Instant::now(), failure: None, report, findings, tunnel_gaps }
+        Self {
+            mark,
+            wants_mark: None,
+            basis: None,
+            next_reading: Instant::now(),
+            failure: None,
+            report,
+            findings,
+            tunnel_gaps,
+        }
     }
 
     pub(super) fn tend(&mut self, links: &Links, pod_networks: &[IpNet]) {

@@ -39,7 +39,7 @@ impl Scene {
         Self {
             port: 9100 + number,
             pool: ["nodes", "lan"][draw(5, 2)],
-            forwarding: ["auto", "direct", "nat"][usize::from(number % 3)],
+            forwarding: ["auto", "direct", "nat", "tunnel", "auto"][usize::from(number % 5)],
             local: draw(6, 3) == 0,
             udp: number % 2 == 1,
             ready,

@@ -29,30 +29,24 @@ fn of(node: &Node) -> [SocketAddr; 2] {
     node.addresses().both().map(|address| (address, PORT).into())
 }
 
-pub(super) fn a_node_on_another_subnet_is_reached_by_nat(lab: &Lab) {
+pub(super) fn a_node_on_another_subnet_is_reached_by_the_tunnel(lab: &Lab) {
     let pods = pods(lab, "web", &[lab.node(0), lab.node(1), lab.node(2)]);
     let web = service(lab, "web", "nodes").apply();
-    web.wait_for_condition("only the far node is reached by nat", |condition| {
+    web.wait_for_condition("only the far node is reached by the tunnel", |condition| {
         condition.message.ends_with(
-            "Forwarding is direct, except that these nodes use nat. From node1 to node3, node2 to node3, \
-             node3 to node1, node3 to node2: the nodes are on different subnets.",
+            "Forwarding is direct or tunnel: pods see the client's address. The tunnel is taken where direct return \
+             does not work. From node1 to node3, node2 to node3, node3 to node1, node3 to node2: the nodes are on \
+             different subnets.",
         )
     });
-    for target in of(lab.node(0)) {
-        let client = lab.client_addresses().like(target.ip());
-        let seen =
-            pods.iter().map(|pod| pod.name().to_owned()).zip([client, client, target.ip()].map(|ip| [ip].into()));
-        let expected: BTreeMap<_, BTreeSet<_>> = seen.collect();
-        eventually("near pods see the client", || equal(survey(lab.client(), target, 90)?, expected.clone()));
-    }
-    is_masqueraded(lab, lab.node(2), &pods[0]);
+    reaches(lab, &[of(lab.node(0)), of(lab.node(2))].concat(), &pods);
     assert!(lab.moorlb(&["explain", "web"]).stdout.contains("different subnets"));
 
     pods[..2].iter().for_each(Pod::delete);
     direct_is_refused(lab, &web, "different subnets");
 }
 
-pub(super) fn a_switch_that_checks_source_addresses_means_nat(lab: &Lab) {
+pub(super) fn a_switch_that_checks_source_addresses_means_the_tunnel_or_nat(lab: &Lab) {
     let pods = pods(lab, "web", &[lab.node(1)]);
     let web = service(lab, "web", "nodes").apply();
     web.wait_for_addresses(6);
@@ -60,11 +54,16 @@ pub(super) fn a_switch_that_checks_source_addresses_means_nat(lab: &Lab) {
 
     let restore = lab.check_source_addresses(&[lab.node(0), lab.node(1)]);
     says(&web, 6, "From node1 to node2: the network drops packets with a foreign source address");
+    says(&web, 6, "Forwarding is tunnel:");
+    reaches(lab, &of(lab.node(0)), &pods);
+
+    let firewall = lab.filter_frames("provider", "udp dport 7475 drop");
+    says(&web, 6, "The tunnel is not taken either: the tunnel's probes go unanswered; open UDP/7475");
     says(&web, 6, "Forwarding is nat");
     is_masqueraded(lab, lab.node(0), &pods[0]);
     direct_is_refused(lab, &web, "foreign source address");
 
-    drop(restore);
+    drop((restore, firewall));
     reaches(lab, &of(lab.node(0)), &pods);
 }
 

@@ -1,4 +1,4 @@
-//! Direct return, with real packets.
+//! Direct return and the tunnel, with real packets.
 
 // Helpers that are not `#[test]` functions are test code all the same.
 #![allow(clippy::unwrap_used)]
@@ -12,6 +12,7 @@ mod fallback;
 mod paths;
 mod routed;
 mod survival;
+mod tunnel;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +25,7 @@ use moorlb_lab::{Finally, cases, equal, eventually};
 
 const PORT: u16 = 9012;
 const TARGET: u16 = 9011;
+const METRICS: &str = "--metrics-address=:7474";
 /// For a connection that has to retransmit its way through a failover on a busy machine.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -61,6 +63,19 @@ fn on_an_overlay_network() {
         paths::the_pod_sees_the_client_through_every_node,
         paths::large_replies_and_datagrams_get_through,
         survival::ten_rolling_updates_fail_no_request,
+        tunnel::the_pod_sees_the_client_which_talks_to_the_entry_node_alone,
+    ]);
+}
+
+#[test]
+fn by_the_tunnel() {
+    start(builder()).run_cases(cases![
+        tunnel::a_host_network_pod_sees_the_client,
+        tunnel::sizes::every_size_passes_without_icmp,
+        tunnel::keys::only_a_key_opens_it_and_only_to_a_service,
+        tunnel::keys::the_secret_changes_under_traffic,
+        tunnel::survival::changes_of_endpoints_restarts_and_changes_of_path,
+        tunnel::survival::the_holders_death,
     ]);
 }
 
@@ -80,14 +95,38 @@ fn connections_survive() {
 #[test]
 fn where_direct_return_cannot_work() {
     start(builder().nodes(2).remote_nodes(1)).run_cases(cases![
-        fallback::a_node_on_another_subnet_is_reached_by_nat,
+        fallback::a_node_on_another_subnet_is_reached_by_the_tunnel,
         routed::a_node_that_announces_nothing_is_no_obstacle,
         explained::in_random_scenes,
         explained::for_udp_on_a_link_with_an_ingress_qdisc,
         explained::when_a_pods_node_is_dead,
-        fallback::a_switch_that_checks_source_addresses_means_nat,
+        fallback::a_switch_that_checks_source_addresses_means_the_tunnel_or_nat,
         fallback::a_node_without_ebpf_means_nat,
     ]);
+}
+
+/// For `make test-networks`.
+mod matrix {
+    use super::*;
+
+    #[test]
+    fn more_by_the_tunnel() {
+        start(builder().kube_proxy(KubeProxy::Iptables)).run_cases(cases![
+            tunnel::the_pod_sees_the_client_which_talks_to_the_entry_node_alone,
+            tunnel::policy_local_and_affinity_hold,
+            tunnel::a_routed_address_takes_it_too,
+            tunnel::sizes::ipv4_passes_between_nodes_that_share_only_ipv6,
+            tunnel::sizes::a_narrow_way_to_the_client_is_learnt,
+            tunnel::sizes::a_network_that_drops_large_packets_or_fragments_is_named,
+            tunnel::a_closed_port_is_named_and_no_client_is_hidden,
+            tunnel::the_port_can_be_set_and_cleanup_leaves_nothing,
+        ]);
+    }
+
+    #[test]
+    fn a_failover_with_the_pod_on_another_subnet() {
+        start(builder().nodes(2).remote_nodes(1)).run_cases(cases![tunnel::survival::the_holders_death]);
+    }
 }
 
 fn builder() -> Builder {
@@ -96,7 +135,7 @@ fn builder() -> Builder {
 
 fn start(builder: Builder) -> Lab {
     let lab = builder.start();
-    lab.start_moorlb();
+    lab.start_moorlb_with(&[], &[METRICS]);
     lab.api().apply(
         "apiVersion: moorlb.io/v1beta1
 kind: AddressPool

@@ -8,7 +8,7 @@ use super::*;
 
 const CONNECTIONS: usize = 1000;
 
-fn open(lab: &Lab, targets: &[SocketAddr], count: usize) -> Vec<Connection> {
+pub(super) fn open(lab: &Lab, targets: &[SocketAddr], count: usize) -> Vec<Connection> {
     let clients = [lab.client(), lab.outside()].map(|host| targets.iter().map(move |target| host.dial(*target)));
     let dials: Vec<_> = clients.into_iter().flatten().map(|dial| dial.timeout(TIMEOUT)).collect();
     dials.iter().cycle().take(count).map(|dial| dial.tcp().unwrap()).collect()
@@ -16,7 +16,7 @@ fn open(lab: &Lab, targets: &[SocketAddr], count: usize) -> Vec<Connection> {
 
 /// Stops at the first loss, since each can take long to show.
 #[track_caller]
-fn all_survive(connections: &[Connection], event: &str) {
+pub(super) fn all_survive(connections: &[Connection], event: &str) {
     for (number, connection) in connections.iter().enumerate() {
         assert_eq!(connection.echo(16), Ok(()), "after {event}: connection {number}, {connection:?}");
     }
@@ -79,7 +79,7 @@ fn floating<'a>(lab: &'a Lab, family: &str) -> (Service, &'a Node, Vec<&'a Node>
     (web, holder, lab.nodes().iter().filter(|node| node.name() != holder.name()).collect())
 }
 
-fn power_off<'a>(lab: &'a Lab, node: &'a Node) -> Finally<impl FnMut() + 'a> {
+pub(super) fn power_off<'a>(lab: &'a Lab, node: &'a Node) -> Finally<impl FnMut() + 'a> {
     node.link().cut();
     lab.agent(node).kill();
     Finally(|| {

@@ -7,6 +7,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bgp;
+mod bridges;
 mod endpoints;
 mod firewalls;
 mod marks;
@@ -141,6 +142,16 @@ mod matrix {
     }
 
     #[test]
+    fn hosts_with_guests() {
+        let lab = builder().start();
+        lab.nodes()[..2].iter().for_each(|node| lab.bridge_uplink(node));
+        serve(lab).run_cases(cases![
+            bridges::routed_pods_are_reached_by_every_path,
+            bridges::a_guests_frames_for_other_machines_pass_untouched,
+        ]);
+    }
+
+    #[test]
     fn routers() {
         start(builder()).run_cases(cases![bgp::a_lan_client_behind_a_stateful_router]);
     }
@@ -169,9 +180,12 @@ fn builder() -> Builder {
     Lab::builder(env!("CARGO_BIN_EXE_moorlb")).nodes(3).kube_proxy(KubeProxy::Iptables)
 }
 
-/// With the pool `lan`, which node2 prefers to hold.
 fn start(builder: Builder) -> Lab {
-    let lab = builder.start();
+    serve(builder.start())
+}
+
+/// With the pool `lan`, which node2 prefers to hold.
+fn serve(lab: Lab) -> Lab {
     lab.start_moorlb_with(&[], &[METRICS]);
     lab.api().apply(
         "apiVersion: moorlb.io/v1beta1

@@ -25,11 +25,16 @@ fn stays_direct(scene: &Scene) {
     });
 }
 
-fn is_nat_because(scene: &Scene, cause: &str) {
+fn is_tunnel_because(scene: &Scene, cause: &str) {
+    scene.says("The tunnel is taken where direct return does not work.");
+    takes_a_detour(scene, cause, Sees::Client);
+}
+
+fn takes_a_detour(scene: &Scene, cause: &str, sees: Sees) {
     scene.says("From node2 to node1");
     scene.says(cause);
-    scene.works(scene.lab.client(), Sees::Node);
-    scene.works(scene.lab.outside(), Sees::Node);
+    scene.works(scene.lab.client(), sees);
+    scene.works(scene.lab.outside(), sees);
     let explained = scene.lab.moorlb(&["explain", "web", "--output", "json"]).json();
     assert!(explained["forwarding"]["obstacles"].to_string().contains(cause), "{explained}");
 }
@@ -49,16 +54,16 @@ pub(crate) fn guests_behind_their_hypervisors_firewalls(lab: &Lab) {
     let scene = Scene::new(lab);
     is_direct(&scene);
     let firewall = hypervisors.firewall();
-    is_nat_because(&scene, "a firewall between the nodes drops connections of which it sees one direction");
+    is_tunnel_because(&scene, "a firewall between the nodes drops connections of which it sees one direction");
     eventually("the failure is counted", || {
         equal(lab.agent_metric(lab.node(1), "moorlb_direct_paths", "Stateful"), 2.0)?;
         equal(lab.agent_metric(lab.node(1), "moorlb_direct_path_failures_total", "Stateful") >= 2.0, true)
     });
 
-    let by_nat = open(&scene);
+    let by_tunnel = open(&scene);
     drop(firewall);
     is_direct(&scene);
-    by_nat.iter().for_each(|connection| connection.echo(100).unwrap());
+    by_tunnel.iter().for_each(|connection| connection.echo(100).unwrap());
 }
 
 pub(crate) fn guests_behind_a_nat_host(lab: &Lab) {
@@ -66,11 +71,11 @@ pub(crate) fn guests_behind_a_nat_host(lab: &Lab) {
     is_direct(&scene);
     let direct = open(&scene);
     let (public, _host) = lab.nat_host(lab.node(1));
-    is_nat_because(&scene, "a bridge between the nodes tracks connections");
+    is_tunnel_because(&scene, "a bridge between the nodes tracks connections");
     for address in public.both() {
-        for port in [scene.node_ports()[0].port(), PORT] {
-            eventually(&format!("port {port} of {address} answers"), || lab.outside().fetch_tcp((address, port)));
-        }
+        let control = (address, scene.node_ports()[0].port());
+        eventually(&format!("the NodePort of {address} answers"), || lab.outside().fetch_tcp(control));
+        eventually("the pod sees the client", || scene.try_at(lab.outside(), (address, PORT).into(), Sees::Client));
     }
     direct.iter().for_each(|connection| connection.echo(100).unwrap());
 
@@ -93,26 +98,29 @@ pub(crate) fn a_switch_that_drops_handed_over_syns(lab: &Lab) {
     let _acl = lab.filter_frames("acl", &rules);
     // Their first SYN is lost, and a repeat takes the next path down.
     assert!(open(&scene).iter().all(|connection| connection.answer.server == scene.pod.name()));
-    is_nat_because(&scene, "foreign source address");
+    is_tunnel_because(&scene, "foreign source address");
     direct.iter().for_each(|connection| connection.echo(100).unwrap());
 }
 
 pub(crate) fn a_switch_that_checks_source_addresses(lab: &Lab) {
     let _guard = lab.check_source_addresses(&Vec::from_iter(lab.nodes()));
     let scene = Scene::new(lab);
-    is_nat_because(&scene, "turn off source checks on the nodes' ports");
+    is_tunnel_because(&scene, "turn off source checks on the nodes' ports");
     let warns =
         scene.services().map(|service| service.condition().message.contains("admit the Service's own addresses"));
     assert_eq!(warns, [false, true]);
+
+    let _provider = lab.filter_frames("provider", "udp dport 7475 drop");
+    takes_a_detour(&scene, "open UDP/7475 between the nodes", Sees::Node);
 }
 
 pub(crate) fn the_pods_node_routes_to_the_client_by_another_link(lab: &Lab) {
     let scene = Scene::new(lab);
     is_direct(&scene);
     let link = lab.route_by_a_second_link(lab.node(0), OUTSIDE);
-    scene.works(lab.outside(), Sees::Node);
+    scene.works(lab.outside(), Sees::Client);
     scene.works(lab.client(), Sees::Client);
-    scene.says("Forwarding is direct, except that some clients get nat.");
+    scene.says("Forwarding is direct, except that some clients take the tunnel.");
     scene.says(&format!("node1 has no route by eth0 to some clients, such as {}", lab.outside_addresses().v4));
     eventually("they are counted", || lab.agent_metric(lab.node(0), "moorlb_direct_unroutable_flows_total", "") > 0.0);
     drop(link);
@@ -125,10 +133,7 @@ pub(crate) fn the_pods_node_has_its_default_route_on_another_link(lab: &Lab) {
     let scene = Scene::new(lab);
     is_direct(&scene);
     let link = lab.route_by_a_second_link(lab.node(0), ["0.0.0.0/0", "::/0"]);
-    for (position, target) in scene.targets().into_iter().enumerate() {
-        let sees = if position < 2 { Sees::Node } else { Sees::Client };
-        eventually(&format!("at {target} the pod sees the {sees:?}"), || scene.try_at(lab.outside(), target, sees));
-    }
+    scene.works(lab.outside(), Sees::Client);
     scene.web.wait_for_condition("says why", |condition| condition.message.contains("node1 has no route by eth0"));
     assert!(scene.vip.condition().message.ends_with(DIRECT), "{:?}", scene.vip.condition());
     drop(link);
@@ -143,11 +148,10 @@ pub(crate) fn two_links_in_one_subnet(lab: &Lab) {
 
     let _guard = lab.filter_frames("guard", "iifname second ip saddr != { 192.0.2.0/24, 10.42.0.0/16 } drop");
     scene.web.wait_for_condition("names the link", |condition| {
-        condition.message.contains("some clients get nat")
+        condition.message.contains("some clients take the tunnel")
             && condition.message.contains("second link in the subnet, eth1")
     });
-    let seen = eventually("it answers", || lab.outside().fetch_tcp(scene.targets()[0]));
-    assert_eq!(seen.client, lab.node(1).addresses().v4);
+    eventually("the pod sees the client", || scene.try_at(lab.outside(), scene.targets()[0], Sees::Client));
 }
 
 pub(crate) fn frames_with_priority_tags(lab: &Lab) {
@@ -159,9 +163,10 @@ pub(crate) fn frames_with_priority_tags(lab: &Lab) {
 
 pub(crate) fn a_tcx_program_that_runs_first(lab: &Lab) {
     let scene = Scene::new(lab);
-    for node in [lab.node(0), lab.node(1)] {
+    // It keeps the program from the uplink, and the pod's node needs that only for direct return.
+    for (node, sees) in [(lab.node(0), Sees::Client), (lab.node(1), Sees::Node)] {
         let _program = lab.tcx_program(node);
-        is_nat_because(&scene, &format!("on {} the tcx program flow_monitor runs before", node.name()));
+        takes_a_detour(&scene, &format!("on {} the tcx program flow_monitor runs before", node.name()), sees);
     }
 }
 
@@ -251,6 +256,6 @@ pub(crate) fn a_setting_forbids_probes(lab: &Lab) {
         lab.start_agent(node, &[crate::METRICS]);
     });
     let scene = Scene::new(lab);
-    is_nat_because(&scene, "the agent on node1 runs with --path-probes=false");
+    is_tunnel_because(&scene, "the agent on node1 runs with --path-probes=false");
     stays_silent(lab);
 }

@@ -112,7 +112,13 @@ pub fn tunnel_gaps(tables: &[Table], host: Surroundings<'_>) -> Vec<TunnelGap> {
     gaps
 }
 
-fn closed(table: &Table, base: &BaseChain, request: Packet, traffic: Traffic, host: Surroundings<'_>) -> Option<Closed> {
+fn closed(
+    table: &Table,
+    base: &BaseChain,
+    request: Packet,
+    traffic: Traffic,
+    host: Surroundings<'_>,
+) -> Option<Closed> {
     let mut packets = request.clone().both_ways();
     let mut dropped_at = None;
     let mut open: Vec<PortRange> = Vec::new();

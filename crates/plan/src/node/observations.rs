@@ -122,7 +122,8 @@ impl Observations {
         let is_for_clients =
             |own: &IpNet| is_routable(own) && !node.pod_networks.iter().any(|pods| pods.contains(&own.addr()));
         let tunnels = self.links.iter().filter(|link| link.up && link.mac.is_none());
-        let vpns = tunnels.filter(move |link| !NOT_VPNS.contains(&&*link.name) && link.addresses.iter().any(is_for_clients));
+        let vpns =
+            tunnels.filter(move |link| !NOT_VPNS.contains(&&*link.name) && link.addresses.iter().any(is_for_clients));
         vpns.take(MAX_ADDRESSES)
     }
 
@@ -168,7 +169,8 @@ impl Observations {
         // Linux answers ARP on every link in the subnet, so clients may come in by any of them.
         let is_second = |link: &&Link| {
             let is_joined = |first: &&Link| {
-                first.mac.is_some() && link.addresses.iter().any(|own| is_routable(own) && first.subnet_of(own.addr()).is_some())
+                first.mac.is_some()
+                    && link.addresses.iter().any(|own| is_routable(own) && first.subnet_of(own.addr()).is_some())
             };
             link.up && uplinks.iter().all(|known| known.index != link.index) && uplinks.iter().any(is_joined)
         };

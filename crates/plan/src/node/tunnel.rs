@@ -87,7 +87,8 @@ pub(super) fn of(
             probes.insert(PathId::by_tunnel(other.name()), (is_needed && alive).then_some(ends));
         }
     }
-    let exits = return_paths.iter().flat_map(|path| path.addresses.iter().map(|vip| (*vip, (path.link.index, path.gateway))));
+    let exits =
+        return_paths.iter().flat_map(|path| path.addresses.iter().map(|vip| (*vip, (path.link.index, path.gateway))));
     let address = |family| own.node.internal.iter().copied().find(|address| Family::of(*address) == family);
     Some(Tunnel {
         port: facts.port,

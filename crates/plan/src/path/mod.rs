@@ -193,7 +193,8 @@ impl<'a> Arrival<'a> {
         // Without nat to fall back on, the pod's node does not give a flow back.
         let is_kept = self.policy.forbids_nat && matches!(obstacle, Obstacle::RoutedElsewhere { .. });
         let tunnel = (self.policy.allows(Path::Tunnel) && !is_kept).then(|| self.reaches(Path::Tunnel, target));
-        let path = if tunnel == Some(Ok(())) { Some(Path::Tunnel) } else { (!self.policy.forbids_nat).then_some(Path::Nat) };
+        let path =
+            if tunnel == Some(Ok(())) { Some(Path::Tunnel) } else { (!self.policy.forbids_nat).then_some(Path::Nat) };
         Some(Choice { path, obstacle: Some(obstacle), next_obstacle: tunnel.and_then(Result::err) })
     }
 

@@ -1,3 +1,4 @@
+use moorlb_net::health::{DirectEnds, TunnelEnds};
 use moorlb_net::{Family, Mac, NodeId, Peer, mix};
 
 use super::*;
@@ -20,7 +21,7 @@ const FLOOD: Seen = traffic(1_000_000, 5);
 
 const fn traffic(opened: u32, completed: u32) -> Seen {
     let none = moorlb_net::health::Clients { count: 0, last: None };
-    Seen { opened, completed, udp_flows: 0, taken: none, strayed: none }
+    Seen { opened, completed, udp_flows: 0, taken: none, strayed: none, replied: false }
 }
 
 fn seconds(count: u64) -> Duration {
@@ -29,7 +30,7 @@ fn seconds(count: u64) -> Duration {
 
 fn ends(node: u32) -> PathEnds {
     let peer = Peer { node: NodeId(node), link: 2, mac: Mac([2; 6]), own_mac: Mac([4; 6]), alive: true };
-    PathEnds { peer, own_address: [192, 0, 2, 1].into(), peer_address: [192, 0, 2, 2].into() }
+    PathEnds::Direct(DirectEnds { peer, own_address: [192, 0, 2, 1].into(), peer_address: [192, 0, 2, 2].into() })
 }
 
 fn targets(count: u32, probed: bool) -> ProbeTargets {
@@ -128,7 +129,7 @@ fn a_path_under_traffic_is_left_within_two_seconds_whenever_it_fails() {
             rig.traffic = if verdict == Verdict::Unanswered { traffic(100, 0) } else { HEALTHY };
             let took = rig.time_to(verdict, network);
             assert!(took < millis(1600), "{verdict:?} after {delay:?} took {took:?}");
-            assert_eq!(rig.prober.totals().failures, [(verdict, 1)].into());
+            assert_eq!(rig.prober.totals().failures, [((false, verdict), 1)].into());
         }
     }
 }
@@ -210,5 +211,24 @@ fn a_large_cluster_is_probed_in_turns() {
     for (network, verdict, span) in [(OPEN, Verdict::Direct, 1), (FIREWALL, Verdict::Stateful, 40)] {
         rig.run(seconds(span), network);
         assert_eq!(rig.prober.verdicts().values().filter(|found| **found == verdict).count(), 300);
+    }
+}
+
+#[test]
+fn a_tunnel_gets_the_verdict_of_the_smallest_probe_that_is_lost_and_recovers() {
+    let networks: [(Network, Verdict); 3] = [
+        (|probe| probe.part != Part::Oversize, Verdict::NoFragments),
+        (|probe| probe.part == Part::Plain, Verdict::Narrow),
+        (|_| false, Verdict::Unanswered),
+    ];
+    for (network, verdict) in networks {
+        let ends = TunnelEnds { node: NodeId(0), address: [192, 0, 2, 2].into(), full: 1450, oversize: 1500 };
+        let mut rig = Rig::default();
+        rig.prober.follow(&[(PathId::by_tunnel("n0"), Some(PathEnds::Tunnel(ends)))].into());
+        for (network, verdict) in [(OPEN, Verdict::Tunnel), (network, verdict), (OPEN, Verdict::Tunnel)] {
+            rig.time_to(verdict, network);
+        }
+        assert_eq!(rig.history.len(), 3, "{:?}", rig.history);
+        assert_eq!(rig.prober.totals().failures, [((true, verdict), 1)].into());
     }
 }

@@ -17,7 +17,7 @@ fn state() -> String {
 
 fn attached() -> Cluster {
     let mut cluster = Cluster::new(BOTH_FAMILIES[0], Some(0), &[0, 1, 1]);
-    cluster.plans[0].neighbors.links.insert(LOOPBACK);
+    cluster.plans[0].neighbors.links.insert(LOOPBACK, Framing::Ethernet);
     cluster.load(0);
     cluster
 }
@@ -36,7 +36,7 @@ fn the_next_agent_takes_over_flows_and_counters_and_cleanup_leaves_nothing() {
         assert_eq!(cluster.ends(0, 100), nodes);
         assert_eq!(cluster.nodes[0].traffic()[&ID].connections, 100);
         let programs: Vec<_> = Tc::open().unwrap().survey(|_| true).unwrap()[&LOOPBACK].programs().collect();
-        assert_eq!(programs, [cluster.nodes[0].ingress.id, cluster.nodes[0].egress.id]);
+        assert_eq!(programs, [cluster.nodes[0].programs.ingress.id, cluster.nodes[0].programs.egress.id]);
 
         tc("qdisc del dev lo clsact");
         cluster.nodes[0].repair().unwrap();
@@ -92,7 +92,7 @@ fn a_link_that_refuses_the_filter_affects_no_other_and_is_retried() {
         let has_program = |link| tc(&format!("filter show dev {link} ingress")).contains("moorlb_steer");
         let mut cluster = attached();
         let nodes = cluster.connect(0, 0..30);
-        cluster.plans[0].neighbors.links.extend([7, 8]);
+        cluster.plans[0].neighbors.links.extend([7, 8].map(|link| (link, Framing::Ethernet)));
         let outcome = cluster.nodes[0].update(&cluster.plans[0].neighbors, &RuleChanges::new()).unwrap();
         assert_eq!(Vec::from_iter(outcome.failed_links.keys()), [&7]);
         assert!(outcome.failed_links[&7].contains("other filters"), "{outcome:?}");
@@ -104,7 +104,7 @@ fn a_link_that_refuses_the_filter_affects_no_other_and_is_retried() {
         assert_eq!(cluster.nodes[0].repair().unwrap(), Outcome::default());
         assert_eq!(["lo", "busy", "free"].map(has_program), [true; 3]);
 
-        cluster.change(0, |plan| plan.neighbors.links = [7].into());
+        cluster.change(0, |plan| plan.neighbors.links = [(7, Framing::Ethernet)].into());
         assert_eq!(["lo", "busy", "free"].map(has_program), [false, true, false]);
     });
 }

@@ -126,7 +126,7 @@ fn a_flood_of_new_connections_does_not_push_out_idle_ones() {
     for source in 0..600_000u32 {
         let mut frame = frame.clone();
         frame[26..30].copy_from_slice(&source.to_be_bytes());
-        cluster.nodes[0].ingress.run(&mut frame);
+        cluster.nodes[0].programs.ingress.test(&mut frame);
     }
     cluster.place(&[1, 0]);
     assert_eq!(cluster.ends(0, 1000), nodes);
@@ -184,7 +184,7 @@ fn the_nodes_own_connections_are_never_steered() {
         assert_eq!(cluster.tcp(0, 1, "S."), untouched);
         assert_eq!(cluster.tcp(0, 1, "."), untouched);
         assert_eq!(cluster.tcp(0, 2, "."), untouched, "one that is older than the Service");
-        cluster.nodes[0].egress.run(&mut udp(cluster.service, cluster.client(3), 8));
+        cluster.nodes[0].programs.egress.test(&mut udp(cluster.service, cluster.client(3), 8));
         assert_eq!(cluster.udp(0, 3), untouched);
         assert_eq!(cluster.udp(0, 4).end(), 1);
     }
@@ -197,7 +197,7 @@ fn a_late_reply_from_the_entry_node_does_not_make_a_clients_flow_the_nodes_own()
         assert_eq!(cluster.udp(0, 1).end(), 0);
         cluster.place(&[0, 1]);
         assert_eq!(cluster.udp(0, 1).end(), 1);
-        cluster.nodes[0].egress.run(&mut udp(cluster.service, cluster.client(1), 8));
+        cluster.nodes[0].programs.egress.test(&mut udp(cluster.service, cluster.client(1), 8));
         assert_eq!(cluster.udp(0, 1).end(), 1);
     }
 }
@@ -234,7 +234,7 @@ fn a_connection_that_nftables_took_while_the_program_knew_no_pod_stays() {
 fn a_udp_flow_that_nftables_took_while_the_program_knew_no_pod_is_steered_later() {
     let mut cluster = Cluster::new(SERVICE, Some(0), &[0, 0]);
     assert_eq!(cluster.udp(0, 1).end(), 0);
-    cluster.nodes[0].egress.run(&mut udp(cluster.service, cluster.client(1), 8));
+    cluster.nodes[0].programs.egress.test(&mut udp(cluster.service, cluster.client(1), 8));
     cluster.place(&[0, 1]);
     assert_eq!(cluster.udp(0, 1).end(), 1);
 }

@@ -28,7 +28,7 @@ impl Cluster {
             for frame in &frames {
                 let mut frame = frame.clone();
                 frame[26..30].copy_from_slice(&source.to_be_bytes());
-                assert_eq!(self.nodes[0].ingress.run(&mut frame).0, REDIRECT);
+                assert_eq!(self.nodes[0].programs.ingress.test(&mut frame).0, REDIRECT);
             }
         }
     }

@@ -49,6 +49,12 @@ struct Journey {
     local: bool,
 }
 
+impl object::Program {
+    fn test(&self, frame: &mut Vec<u8>) -> (i32, u32) {
+        self.run(frame).unwrap()
+    }
+}
+
 impl Journey {
     fn end(&self) -> usize {
         *self.path.last().unwrap()
@@ -106,6 +112,7 @@ impl Cluster {
             pods: (0..pods.len()).flat_map(pods_of).filter(|_| self.affinity.is_some()).collect(),
             serves: pods[node] > 0,
             relays: true,
+            tunnels: false,
         };
         let entrance = match self.home {
             None => Entrance::Floating,
@@ -148,7 +155,7 @@ impl Cluster {
     fn trace(&self, entry: usize, mut frame: Vec<u8>) -> (Vec<usize>, u32) {
         let mut path = vec![entry];
         loop {
-            let (verdict, priority) = self.nodes[*path.last().unwrap()].ingress.run(&mut frame);
+            let (verdict, priority) = self.nodes[*path.last().unwrap()].programs.ingress.test(&mut frame);
             if verdict != REDIRECT {
                 assert_eq!(verdict, -1, "other filters must get their turn");
                 return (path, priority);

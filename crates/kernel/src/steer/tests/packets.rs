@@ -48,7 +48,7 @@ fn fragments_travel_together_in_either_order() {
             assert_eq!(cluster.send(0, second.clone()), Journey { path: vec![0], local: false });
             // The program sends both by itself, and a test run shows only the last.
             let mut frame = first;
-            assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, STOLEN);
+            assert_eq!(cluster.nodes[0].programs.ingress.test(&mut frame).0, STOLEN);
             assert_eq!((&frame[..6], &frame[14..]), (&mac(node).0[..], &second[14..]));
         }
     }
@@ -63,10 +63,10 @@ fn no_ttl_keeps_a_flow_from_its_node() {
             let client = cluster.client(ttl.into());
             for mut frame in [tcp(client, cluster.service, "S"), udp(client, cluster.service, 8)] {
                 frame[at] = ttl;
-                assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, REDIRECT, "TTL {ttl}");
+                assert_eq!(cluster.nodes[0].programs.ingress.test(&mut frame).0, REDIRECT, "TTL {ttl}");
                 assert!((1..ttl).contains(&frame[at]) && ttl - frame[at] <= 4, "TTL {ttl} became {}", frame[at]);
                 frame[..6].fill(0);
-                assert_eq!(cluster.nodes[1].ingress.run(&mut frame), (-1, LOCAL_PRIORITY), "TTL {ttl}");
+                assert_eq!(cluster.nodes[1].programs.ingress.test(&mut frame), (-1, LOCAL_PRIORITY), "TTL {ttl}");
             }
         }
     }
@@ -78,13 +78,13 @@ fn a_packet_that_hides_its_ports_or_flags_is_marked() {
     let mut chained = tcp(cluster.client(1), cluster.service, "S");
     chained[20] = 60;
     chained.splice(54..54, [60, 60, 60, 6].into_iter().flat_map(|next| [next, 0, 1, 4, 0, 0, 0, 0]));
-    assert_eq!(cluster.nodes[0].ingress.run(&mut chained), (-1, UNREAD_PRIORITY));
+    assert_eq!(cluster.nodes[0].programs.ingress.test(&mut chained), (-1, UNREAD_PRIORITY));
 
     // The rest of the frame stands for Ethernet's padding.
     let cluster = Cluster::new(BOTH_FAMILIES[0], None, &[0, 1]);
     let mut tiny = tcp(cluster.client(1), cluster.service, "");
     tiny[16..22].copy_from_slice(&[0, 28, 0, 1, 0x20, 0]);
-    assert_eq!(cluster.nodes[0].ingress.run(&mut tiny), (-1, UNREAD_PRIORITY));
+    assert_eq!(cluster.nodes[0].programs.ingress.test(&mut tiny), (-1, UNREAD_PRIORITY));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn options_and_extension_headers_are_stepped_over() {
     let mut frame = tcp(cluster.client(1), cluster.service, "S");
     frame[14] = 0x46;
     frame.splice(34..34, [1; 4]);
-    assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, REDIRECT);
+    assert_eq!(cluster.nodes[0].programs.ingress.test(&mut frame).0, REDIRECT);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn other_packets_are_left_exactly_as_they_are() {
         }
         for frame in frames {
             let mut after = frame.clone();
-            assert_eq!(cluster.nodes[0].ingress.run(&mut after), (-1, 0));
+            assert_eq!(cluster.nodes[0].programs.ingress.test(&mut after), (-1, 0));
             assert_eq!(after, frame);
         }
     }

@@ -2,7 +2,7 @@
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use moorlb_net::Family;
-use moorlb_net::health::{Part, PathEnds};
+use moorlb_net::health::{DirectEnds, Part};
 
 use super::*;
 
@@ -12,23 +12,23 @@ const PARTS: [Part; 5] = [Part::Plain, Part::Datagram, Part::Syn, Part::Ack, Par
 /// From node 0 to node 1.
 fn probe(cluster: &Cluster, part: Part) -> Probe {
     let (own_address, peer_address) = (cluster.client(0).ip(), cluster.client(50_000).ip());
-    let path = PathEnds { peer: cluster.plans[0].neighbors.peers[0], own_address, peer_address };
+    let path = PathEnds::Direct(DirectEnds { peer: cluster.plans[0].neighbors.peers[0], own_address, peer_address });
     Probe { path, part, serial: 40_000 }
 }
 
 fn answers(cluster: &Cluster, part: Part) -> Vec<Vec<u8>> {
     let answer = |mut frame: Vec<u8>| {
         frame[..6].fill(0);
-        (cluster.nodes[1].ingress.run(&mut frame).0 == REDIRECT).then_some(frame)
+        (cluster.nodes[1].programs.ingress.test(&mut frame).0 == REDIRECT).then_some(frame)
     };
-    probe::frames(&probe(cluster, part)).into_iter().filter_map(answer).collect()
+    probe::frames(&probe(cluster, part), id(0)).1.into_iter().filter_map(answer).collect()
 }
 
 /// The parts that count as answered once node 0 has these frames.
 fn heard(cluster: &mut Cluster, frames: Vec<Vec<u8>>) -> Vec<Part> {
     for mut frame in frames {
         frame[..12].copy_from_slice(&[[0; 6], mac(1).0].concat());
-        assert_eq!(cluster.nodes[0].ingress.run(&mut frame).0, DROP);
+        assert_eq!(cluster.nodes[0].programs.ingress.test(&mut frame).0, DROP);
     }
     let answered = cluster.nodes[0].answered().unwrap();
     PARTS.into_iter().filter(|part| answered(&probe(cluster, *part))).collect()
@@ -81,7 +81,7 @@ fn each_part_gets_one_answer_of_its_own_and_only_from_a_known_peer() {
 #[test]
 fn a_program_of_format_1_is_judged_by_its_datagrams() {
     let mut cluster = Cluster::new(BOTH_FAMILIES[0], None, &[0, 1]);
-    let mut frames = probe::frames(&probe(&cluster, Part::Datagram));
+    let mut frames = probe::frames(&probe(&cluster, Part::Datagram), id(0)).1;
     // It exchanges the addresses, and the two fields after the magic number.
     frames[0][26..34].rotate_left(4);
     frames[0][50..54].rotate_left(2);

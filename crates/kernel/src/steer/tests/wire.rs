@@ -83,7 +83,12 @@ fn start_node(node: usize, service: SocketAddr, entrances: [Entrance; 2], guarde
     crate::nft::commit(&format!("table ip stand_in {{ chain prerouting {{ {chain} }}; }}\n")).unwrap();
 
     let peer = Peer { node: id(other), link: LINK, mac: mac(other), own_mac: mac(node), alive: true };
-    let neighbors = Neighbors { node: id(node), links: [LINK].into(), peers: vec![peer], ..Neighbors::default() };
+    let neighbors = Neighbors {
+        node: id(node),
+        links: [(LINK, Framing::Ethernet)].into(),
+        peers: vec![peer],
+        ..Neighbors::default()
+    };
     let share = Share { node: id(1), weight: 1, path: [Path::Direct, Path::Local][node] };
     let spread = Spread { shares: [share].into(), serves: node == 1, ..Spread::default() };
     let services = Services::from([(ID, Arc::new(rules(service, entrances[node], spread)))]);

@@ -1,123 +1,15 @@
-use std::collections::BTreeSet;
+//! The paths of nodes whose tunnel is turned off.
 
-use moorlb_api::report::NodeReportStatus;
+use moorlb_net::Links;
+use moorlb_net::NodeId;
 use moorlb_net::health::Verdict;
-use moorlb_net::rules::{Backend, Neighbors, Path};
-use moorlb_net::{Family, Link, Links, Mac, NodeId};
+use moorlb_net::rules::Neighbors;
 
 use super::planned;
-use crate::bgp::Routing;
-use crate::entry::Entries;
-use crate::l2::Lan;
-use crate::mode::{Mode, Summary};
-use crate::model::{Assignment, Endpoint, Forwarding, Key, Node, NodeShare, Service, ServicePort, Slice, Snapshot};
+use super::story::{Story, links};
+use crate::mode::Mode;
+use crate::model::{Assignment, Forwarding};
 use crate::node::{NodePlan, Observations};
-use crate::view::Derived;
-
-/// Nodes `a` and `b` share a subnet and `c` is on another. All probes give one verdict.
-struct Story {
-    snapshot: Snapshot,
-    probes_show: Verdict,
-    unreachable: BTreeSet<String>,
-    without_egress_hook: BTreeSet<u32>,
-}
-
-const NODES: [(&str, &str); 3] = [("a", "192.0.2.1/24"), ("b", "192.0.2.2/24"), ("c", "198.51.100.3/24")];
-
-fn links(node: &str) -> Links {
-    let (_, address) = NODES.iter().find(|(name, _)| *name == node).unwrap();
-    let (mac, addresses) = (Some(Mac([2, 0, 0, 0, 0, node.as_bytes()[0]])), vec![address.parse().unwrap()]);
-    Links(vec![Link { index: 2, name: "eth0".into(), mac, up: true, addresses, ..Link::default() }])
-}
-
-impl Story {
-    /// One letter for each pod, naming its node. A capital is draining.
-    fn new(port: &str, pods: &str) -> Self {
-        Self::judged(port, pods, Verdict::Direct)
-    }
-
-    fn judged(port: &str, pods: &str, probes_show: Verdict) -> Self {
-        let (key, port) = (Key::new("default", "web"), port.parse().unwrap());
-        let mut story = Self {
-            snapshot: Snapshot::default(),
-            probes_show,
-            unreachable: BTreeSet::new(),
-            without_egress_hook: BTreeSet::new(),
-        };
-        for (name, _) in NODES {
-            let internal = vec![links(name).0[0].addresses[0].addr()];
-            story.snapshot.nodes.insert(name.into(), Node { name: name.into(), internal, ..Node::default() });
-        }
-        let endpoint = |(number, node): (u8, char)| Endpoint {
-            address: [10, 0, 0, number].into(),
-            node: Some(node.to_lowercase().to_string().into()),
-            pod: None,
-            ready: node.is_lowercase(),
-            draining: node.is_uppercase(),
-        };
-        let endpoints = (0..).zip(pods.chars()).map(endpoint).collect();
-        let slice = Slice { service: key.clone(), ports: vec![(String::new(), port)], endpoints };
-        story.snapshot.slices.insert(key.clone(), slice);
-        let mut service = Service { key: key.clone(), wants_load_balancer: true, ..Service::default() };
-        service.families = vec![Family::V4];
-        service.ports = vec![ServicePort { name: String::new(), port, target: String::new(), node_port: None }];
-        let shares = vec![NodeShare { nodes: vec!["a".into()], ports: [port].into() }];
-        service.status.assignment = Some(Assignment { pool: "nodes".into(), shares, ..Assignment::default() });
-        story.snapshot.services.insert(key, service);
-        for (name, _) in NODES.iter().chain(&NODES) {
-            let steer = Some(story.plan(name, &links(name)).steering().clone());
-            story.snapshot.reports.insert((*name).into(), NodeReportStatus { steer, ..NodeReportStatus::default() });
-        }
-        story
-    }
-
-    fn with(mut self, change: impl FnOnce(&mut Service)) -> Self {
-        change(self.snapshot.services.values_mut().next().unwrap());
-        self
-    }
-
-    fn plan(&self, node: &str, links: &Links) -> NodePlan {
-        let mut observations = Observations {
-            links: links.clone(),
-            unreachable: self.unreachable.clone(),
-            without_egress_hook: self.without_egress_hook.clone(),
-            ..Observations::default()
-        };
-        let unprobed = planned(&self.snapshot, node, &observations);
-        observations.verdicts = unprobed.probes().keys().map(|path| (path.clone(), self.probes_show)).collect();
-        planned(&self.snapshot, node, &observations)
-    }
-
-    /// What `a` does: each node's weight and path, then the pods for nat flows and for flows kept here.
-    fn division(&self) -> String {
-        let plan = self.plan("a", &links("a"));
-        let rules = plan.rules().values().next().unwrap();
-        let route = &rules.groups[rules.routes[0].group];
-        let shares = route.spread.as_ref().map(|spread| &spread.shares[..]).unwrap_or_default();
-        let share = |name: &str| {
-            let share = shares.iter().find(|share| share.node == NodeId::of(name))?;
-            let path = match share.path {
-                Path::Local => "local",
-                Path::Direct => "direct",
-                Path::Nat => "nat",
-            };
-            Some(format!("{path} {name}{}, ", share.weight))
-        };
-        let pods =
-            |list: &[Backend]| list.iter().map(|pod| pod.address.to_string()[7..].to_owned()).collect::<String>();
-        let shares: String = ["", "a", "b", "c"].into_iter().filter_map(share).collect();
-        format!("{shares}outside [{}], local [{}]", pods(&route.outside), pods(&route.local))
-    }
-
-    fn verdict(&self) -> (Mode, bool, String) {
-        let (snapshot, service) = (&self.snapshot, self.snapshot.services.values().next().unwrap());
-        let derived = Derived::of(snapshot);
-        let view = derived.view(snapshot);
-        let entries = Entries { view: &view, lan: &Lan::of(snapshot), routing: &Routing::of(&view) };
-        let summary = Summary::of(&entries, service, service.assignment().unwrap()).unwrap();
-        (summary.mode, summary.falls_short(), summary.message())
-    }
-}
 
 #[test]
 fn nodes_weigh_as_many_as_their_ready_pods() {
@@ -131,7 +23,7 @@ fn only_the_unreachable_nodes_share_takes_nat() {
     let story = Story::new("TCP/80", "abcc");
     assert_eq!(story.division(), "local a1, direct b1, nat c2, outside [23], local [0]");
     let (mode, _, message) = story.verdict();
-    assert!(mode == Mode::Mixed && message.ends_with("From a to c: the nodes are on different subnets."), "{message}");
+    assert!(mode == Mode::Mixed && message.contains("From a to c: the nodes are on different subnets."), "{message}");
     assert_eq!(Story::new("TCP/80", "ac").division(), "nat 1, outside [01], local [0]");
 }
 
@@ -195,20 +87,11 @@ fn an_unreachable_node_is_left_out_unless_all_are() {
 }
 
 #[test]
-fn sctp_a_bridge_and_a_node_without_ebpf_are_left_to_the_deliver_stage() {
-    let sctp = Story::new("SCTP/9", "ab");
-    assert_eq!(sctp.division(), "outside [01], local []");
-    assert!(sctp.verdict().0 == Mode::Nat && sctp.verdict().2.contains("SCTP"));
-
-    let story = Story::new("TCP/80", "ab");
-    let mut bridged = links("a");
-    bridged.0[0].bridge = true;
-    for links in [bridged, Links::default()] {
-        let plan = story.plan("a", &links);
-        assert_eq!(**plan.neighbors(), Neighbors { node: NodeId::of("a"), ..Neighbors::default() });
-        let [group] = &plan.rules().values().next().unwrap().groups[..] else { panic!("not one group") };
-        assert!(group.spread.is_none() && group.outside == group.inside && group.local.is_empty());
-    }
+fn a_node_without_ebpf_leaves_all_to_the_deliver_stage() {
+    let plan = Story::new("TCP/80", "ab").plan("a", &Links::default());
+    assert_eq!(**plan.neighbors(), Neighbors { node: NodeId::of("a"), ..Neighbors::default() });
+    let [group] = &plan.rules().values().next().unwrap().groups[..] else { panic!("not one group") };
+    assert!(group.spread.is_none() && group.outside == group.inside && group.local.is_empty());
 }
 
 fn probed(plan: &NodePlan) -> String {
@@ -247,7 +130,7 @@ fn only_a_path_that_a_service_may_take_is_probed() {
 #[test]
 fn only_a_working_path_is_remembered_when_nothing_needs_it() {
     let path = Story::new("TCP/80", "b").plan("a", &links("a")).probes().keys().next().unwrap().clone();
-    for verdict in Verdict::ALL {
+    for verdict in Verdict::OF_DIRECT {
         let verdicts = [(path.clone(), verdict)].into();
         let observations = Observations { links: links("a"), verdicts, ..Observations::default() };
         let plan = planned(&Story::new("TCP/80", "a").snapshot, "a", &observations);
@@ -258,7 +141,7 @@ fn only_a_working_path_is_remembered_when_nothing_needs_it() {
 #[test]
 fn each_verdict_but_the_best_leads_one_path_down_and_says_why() {
     let causes = ["pods see the client", "tracks connections", "a firewall", "foreign source", "go unanswered"];
-    for (verdict, cause) in Verdict::ALL.into_iter().zip(causes) {
+    for (verdict, cause) in Verdict::OF_DIRECT.into_iter().zip(causes) {
         let auto = Story::judged("TCP/80", "b", verdict);
         let path = if verdict == Verdict::Direct { "direct b1" } else { "nat 1" };
         assert_eq!(auto.division(), format!("{path}, outside [0], local []"));
@@ -276,5 +159,5 @@ fn two_nodes_with_one_mac_are_told_so() {
     let mut story = Story::new("TCP/80", "b");
     let report = story.snapshot.reports.get_mut("b").unwrap();
     report.steer.as_mut().unwrap().links[0].mac = links("a").0[0].mac.unwrap().to_string();
-    assert!(story.verdict().2.ends_with("From a to b: the nodes have the same MAC address; give each its own."));
+    assert!(story.verdict().2.contains("From a to b: the nodes have the same MAC address; give each its own."));
 }

@@ -5,6 +5,8 @@ mod health;
 mod l2;
 mod properties;
 mod scene;
+mod story;
+mod tunnel;
 
 use super::{NodePlan, Observations};
 use crate::model::Snapshot;

@@ -69,7 +69,7 @@ fn in_the_kernel(
             Path::Local if !group.local.is_empty() => reached.extend(by_nftables(&group.local)),
             Path::Local | Path::Nat => reached.extend(by_nftables(&group.outside)),
             // The other node chooses among its own pods.
-            Path::Direct => {
+            Path::Direct | Path::Tunnel => {
                 let port = service.ports.iter().find(|port| port.port == route.frontend.port).unwrap();
                 let mut targets = crate::endpoints::Endpoints::of(snapshot).targets(service, port);
                 targets.retain(|target| target.address.is_ipv4() == route.frontend.address.is_ipv4());
@@ -110,7 +110,7 @@ fn explain_shows_the_paths_that_the_agent_gives_the_kernel() {
             }
         }
     }
-    assert_eq!(seen, [Path::Local, Path::Direct, Path::Nat].into());
+    assert_eq!(seen, [Path::Local, Path::Direct, Path::Tunnel, Path::Nat].into());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use moorlb_api::report::{Finding, NodeReportStatus};
 use moorlb_net::health::{PathId, Verdict};
+use moorlb_net::tunnel::{DEFAULT_PORT, Secret};
 use moorlb_net::{Family, Link, Links, Listener, Mac, Port, mix};
 use serde_json::{from_value, json};
 
@@ -37,6 +38,8 @@ impl Scene {
             scene.change_node(name);
             scene.change_report(name);
         }
+        scene.observations.tunnel.port = DEFAULT_PORT;
+        scene.observations.tunnel.secret = Some(scene.secret());
         scene.change_links();
         scene.change_pools();
         for _ in 0..8 {
@@ -119,7 +122,7 @@ impl Scene {
             ..Service::default()
         };
         service.request.forwarding =
-            self.pick(&[Forwarding::Auto, Forwarding::Auto, Forwarding::Direct, Forwarding::Nat]);
+            self.pick(&[Forwarding::Auto, Forwarding::Auto, Forwarding::Direct, Forwarding::Tunnel, Forwarding::Nat]);
         let mut assignment = Assignment { delegated: self.one_in(10), ..Assignment::default() };
         if self.one_in(3) {
             let nodes = NODES.into_iter().filter(|_| !self.one_in(4)).map(str::to_owned).collect();
@@ -204,7 +207,10 @@ impl Scene {
         let addresses = [format!("{subnet}.1{number}/24"), format!("2001:db8::1{number}/64")];
         let verdict = self.pick(&["direct", "direct", "filtered"]);
         let uplink = json!({"name": "eth0", "mac": mac(0), "addresses": addresses, "ipv4": {verdict: NODES}});
-        let steer = if self.one_in(8) { json!({"problem": "no eBPF"}) } else { json!({"links": [uplink]}) };
+        let (key, mtu) = (self.secret().id(), self.pick(&[1500, 1500, 1420]));
+        let tunnel = (!self.one_in(5)).then(|| json!({"port": DEFAULT_PORT, "keyId": key, "mtu": mtu}));
+        let steer =
+            if self.one_in(8) { json!({"problem": "no eBPF"}) } else { json!({"links": [uplink], "tunnel": tunnel}) };
         let mut report: NodeReportStatus = from_value(json!({"l2": {"links": lan}, "steer": steer})).unwrap();
         report.problem = self.one_in(12).then(|| "no nft".to_owned());
         let no_ipv6 = Finding { reason: Finding::NO_IPV6.into(), message: String::new(), remedy: String::new() };
@@ -253,16 +259,25 @@ impl Scene {
     }
 
     fn change_verdict(&mut self) {
-        let verdict = if self.one_in(3) { self.pick(&Verdict::ALL[..4]) } else { Verdict::Direct };
+        let verdict = if self.one_in(3) { self.pick(&Verdict::OF_DIRECT[..4]) } else { Verdict::Direct };
         let node = self.pick(&NODES[1..]).to_owned();
         let path = PathId { link: "eth0".into(), family: self.pick(&[Family::V4, Family::V4, Family::V6]), node };
-        self.observations.verdicts.insert(path, verdict);
+        let by_tunnel = if self.one_in(3) { self.pick(&Verdict::OF_TUNNEL[..3]) } else { Verdict::Tunnel };
+        self.observations.verdicts.extend([(PathId::by_tunnel(&path.node), by_tunnel), (path, verdict)]);
+    }
+
+    fn secret(&mut self) -> Secret {
+        Secret::new(&[self.one_in(6).into()])
     }
 
     fn change_steering(&mut self) {
         self.observations.steering_problem = self.one_in(5).then(|| "no eBPF".to_owned());
         self.observations.failed_links = self.one_in(5).then(|| (2, "refused".to_owned())).into_iter().collect();
         self.observations.without_egress_hook = self.one_in(3).then_some(2).into_iter().collect();
+        let secret = self.secret();
+        self.observations.tunnel.former_secret = self.observations.tunnel.secret.replace(secret);
+        let fault = (self.pick(&[None, Some(Family::V6)]), "refused".to_owned());
+        self.observations.tunnel.faults = self.one_in(4).then_some(fault).into_iter().collect();
         let key = self.key("service", 6);
         self.observations.unsteered = self.one_in(3).then_some(key).into_iter().collect();
     }
