@@ -144,7 +144,10 @@ INLINE bool is_wrapped(const struct ip *ip, const struct visit *visit, const str
 // Counts what the VXLAN link is going to drop without a trace.
 INLINE int check_wrapping(struct sk_buff *skb, const struct ip *ip) {
     u32 header[2];
-    bool is_whole = !load_bytes(skb, ip->payload + 8, header, sizeof header) && ip->payload + 16 + ETHERNET <= skb->len;
+    u16 type;
+    u32 inner = ip->payload + 16 + ETHERNET;
+    bool is_whole = !load_bytes(skb, ip->payload + 8, header, sizeof header) && !load_bytes(skb, inner - 2, &type, 2) &&
+                    inner + (type == be16(ETHER_IPV6) ? 40 : 20) <= skb->len;
     if (!is_whole || header[0] != be32(0x08000000) || header[1] & be32(0xff))
         drop(MALFORMED);
     return TC_NEXT;

@@ -62,7 +62,7 @@ impl Journey {
 }
 
 fn id(node: usize) -> NodeId {
-    NodeId(100 + node as u32)
+    NodeId(100 + 2 * node as u32)
 }
 
 fn mac(node: usize) -> Mac {

@@ -3,7 +3,7 @@
 use super::*;
 
 /// All of ICMP but neighbour discovery.
-const NO_ICMP: &str = "meta l4proto icmp drop\nicmpv6 type 0-129 drop";
+const NO_ICMP: &str = "meta l4proto icmp drop\nicmpv6 type { 1, 2, 3, 4, 128, 129 } drop";
 
 /// Just fitting and just not, in either family inside either, and then in fragments.
 const DATAGRAMS: [usize; 9] = [1340, 1360, 1382, 1402, 1422, 1452, 1472, 3000, 60_000];
@@ -30,7 +30,7 @@ fn without_offloads(lab: &Lab) -> Finally<impl FnMut()> {
 
 pub(crate) fn every_size_passes_without_icmp(lab: &Lab) {
     let (targets, _pod) = both_kinds(lab);
-    let _filter = lab.filter_frames("icmp", NO_ICMP);
+    let _filter = lab.filter_frames("quiet", NO_ICMP);
     every_size_passes(lab, &targets);
     let _plain = without_offloads(lab);
     every_size_passes(lab, &targets);
@@ -44,7 +44,7 @@ pub(crate) fn ipv4_passes_between_nodes_that_share_only_ipv6(lab: &Lab) {
     };
     set(&[node.addresses().v6]);
     let _restore = Finally(|| set(&node.addresses().both()));
-    let _filter = lab.filter_frames("icmp", &format!("{NO_ICMP}\noifname node3 meta protocol ip udp dport 7475 drop"));
+    let _filter = lab.filter_frames("quiet", &format!("{NO_ICMP}\noifname node3 meta protocol ip udp dport 7475 drop"));
     let pods = pods(lab, "web", &[node]);
     let mut targets = says(&by_tunnel(lab, "web", "nodes").apply(), 5, TUNNEL);
     targets.retain(|target| lab.node(0).addresses().both().contains(&target.ip()));
