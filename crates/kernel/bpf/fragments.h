@@ -63,8 +63,8 @@ INLINE u32 follow_first(struct sk_buff *skb, const struct ip *ip, u32 node, u64 
 }
 
 // Sends a first fragment out of `link`, and then reuses its frame for each one that has waited.
-INLINE int send_with_early(struct sk_buff *skb, u32 link, struct early early) {
-    clone_redirect(skb, link, 0);
+INLINE int send_with_early(struct sk_buff *skb, u32 link, u64 flags, struct early early) {
+    clone_redirect(skb, link, flags);
 #pragma nounroll
     for (u32 number = 0; number < MOST_EARLY && number < early.count; number++) {
         struct early_fragment *copy = find_early(early.tag, number);
@@ -75,7 +75,7 @@ INLINE int send_with_early(struct sk_buff *skb, u32 link, struct early early) {
         if (change_tail(skb, ETHERNET + length, 0) ||
             store_bytes(skb, ETHERNET, copy->packet, within(length - 1, sizeof copy->packet) + 1, 0))
             break;
-        clone_redirect(skb, link, 0);
+        clone_redirect(skb, link, flags);
     }
     return TC_STOLEN;
 }

@@ -79,7 +79,17 @@ INLINE int take_reply(struct sk_buff *skb, const struct settings *settings, cons
     if (!read_ip(skb, ETHERNET, &ip) || (ip.part != LATER_FRAGMENT && !read_answer(skb, &ip, &visit)))
         return drop(MALFORMED);
     u32 node = map_lookup(&moorlb_fronts_1, &visit.key) ? LOCAL : NOWHERE;
-    return follow_first(skb, &ip, node, settings->seed) == LOCAL ? send_on(skb, &ip, tunnel) : drop(NOT_SERVED);
+    struct early early = {};
+    // A small last fragment overtakes the others with ease, since those come in pieces.
+    if (ip.part != WHOLE)
+        node = keep_together(skb, hash_fragment(&ip, settings->seed), ETHERNET, node, &early);
+    if (node != LOCAL)
+        return ip.part == LATER_FRAGMENT ? TC_DROP : drop(NOT_SERVED);
+    if (!early.count)
+        return send_on(skb, &ip, tunnel);
+    // They all come here again, in their order.
+    struct envelope envelope = {tunnel->key, REPLY};
+    return store_bytes(skb, 0, &envelope, 12, 0) ? TC_DROP : send_with_early(skb, tunnel->link, TO_INGRESS, early);
 }
 
 // Hands a piece to the host, which puts the pieces together and gives the whole to the VXLAN link again.
@@ -120,7 +130,7 @@ INLINE int unwrap(struct sk_buff *skb, const struct settings *settings, const st
         return drop(MALFORMED);
     if (envelope.key != tunnel->key && (envelope.key != tunnel->former_key || now >= tunnel->former_until))
         return drop(WRONG_KEY);
-    // A firewall's log would show the key.
+    // A firewall's log would show the key, and the kernel takes it for a MAC.
     if (skb->vlan_present || store_bytes(skb, 0, &blank, 12, 0) || change_type(skb, PACKET_HOST))
         return drop(MALFORMED);
     if (envelope.from == REPLY)

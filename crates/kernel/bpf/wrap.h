@@ -80,32 +80,33 @@ INLINE int wrap(struct sk_buff *skb, u32 to, u32 from, u32 size, const struct en
     return store_bytes(skb, 0, &envelope, 12, 0) || set_tunnel_key(skb, &outer, sizeof outer, flags) ? TC_DROP : TC_NEXT;
 }
 
-// The node by which the flow's last packet entered, LOCAL if that is not known, or NOWHERE if it is no Service's.
-INLINE u32 entry_for(struct sk_buff *skb, const struct ip *ip, u64 seed, u32 now) {
+// The node that is to send a reply on: the one by which the flow's last packet entered, or its stand-in.
+// LOCAL is this node, and NOWHERE means that the packet is no Service's.
+INLINE u32 way_back(struct sk_buff *skb, const struct ip *ip, u64 seed) {
     struct visit visit = {};
     struct place place;
+    u32 now = ticks();
     if (ip->part == LATER_FRAGMENT || !read_answer(skb, ip, &visit) || !locate(&place, hash_flow(seed, &visit), now))
         return NOWHERE;
-    u32 *entry = entry_of(&place);
-    if (!entry || !*entry)
-        return map_lookup(&moorlb_fronts_1, &visit.key) ? LOCAL : NOWHERE;
-    // The client of a stream may send nothing more.
-    if (visit.key.protocol != TCP)
-        place.row->until[within(place.way, WAYS)] = now + lifetime(DATAGRAMS);
-    return *entry;
-}
-
-// The node that is to send a reply on, or LOCAL.
-INLINE u32 stand_in_for(struct sk_buff *skb, const struct ip *ip, u32 entry, u32 now) {
+    u32 *known = entry_of(&place), entry = known ? *known : NOWHERE;
     struct end *end = find_end(entry);
-    if (!end)
-        return LOCAL;
-    // So that the agent checks that node's health.
-    if (end->replied != now) {
-        end->replied = now;
-        note(skb, entry, REPLIED, &ip->destination);
+    if (end) {
+        // The client of a stream may send nothing more.
+        if (visit.key.protocol != TCP)
+            place.row->until[within(place.way, WAYS)] = now + lifetime(DATAGRAMS);
+        // So that the agent checks that node's health.
+        if (end->replied != now) {
+            end->replied = now;
+            note(skb, entry, REPLIED, &visit.client);
+        }
+        if (end->replies_via == entry)
+            return entry;
     }
-    return end->replies_via ?: LOCAL;
+    struct frontend *frontend = map_lookup(&moorlb_fronts_1, &visit.key);
+    // No other node can take a node's own address over.
+    if (end)
+        return frontend && frontend->flags & FLOATING ? end->replies_via ?: LOCAL : entry;
+    return frontend ? LOCAL : NOWHERE;
 }
 
 SECTION("classifier/wrap")
@@ -123,12 +124,11 @@ int moorlb_wrap(struct sk_buff *skb) {
     struct ip ip;
     bool is_ip = read_ip(skb, ETHERNET, &ip);
     if (order.magic != le32(ORDER_MAGIC)) {
-        u32 now = ticks();
-        u32 entry = is_ip ? follow_first(skb, &ip, entry_for(skb, &ip, settings->seed, now), ~settings->seed) : NOWHERE;
+        u32 to = is_ip ? follow_first(skb, &ip, way_back(skb, &ip, settings->seed), ~settings->seed) : NOWHERE;
         // Such as the link's own multicast reports.
-        if (!entry)
+        if (!to)
             return TC_DROP;
-        order = (struct order){.to = stand_in_for(skb, &ip, entry, now), .from = REPLY};
+        order = (struct order){.to = to, .from = REPLY};
         if (order.to == LOCAL) {
             skb->mark = 0;
             return send_on(skb, &ip, tunnel);

@@ -113,7 +113,7 @@ impl PathProber {
         let mut due = Vec::new();
         for (id, path, misses) in self.checker.iter() {
             let Some(seen) = traffic.get(&path.ends.hop()).filter(|_| misses == 0) else { continue };
-            let is_busy = seen.opened > 0 || seen.udp_flows > 0;
+            let is_busy = seen.opened > 0 || seen.udp_flows > 0 || seen.replied;
             // A few are always on their way.
             let lacks_handshakes = seen.opened.saturating_sub(seen.completed) > seen.opened / 4;
             self.totals.triggered += u64::from(lacks_handshakes);

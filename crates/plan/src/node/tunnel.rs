@@ -77,10 +77,11 @@ pub(super) fn of(
         let alive = !own.unreachable.contains(&node);
         let secret = former.as_ref().filter(|(id, _)| id == pair.key_id()).map_or(secret, |(_, former)| former);
         let proven = pair.verdict().is_some_and(Verdict::carries_handshakes);
-        let replies_via = if alive { Some(node) } else { stand_in(own, other, &pairs) };
+        // Across a router that drops ping, only the probes show a death.
+        let replies_via = if alive && pair.verdict() != Some(Verdict::Unanswered) { Some(node) } else { stand_in(own, other, &pairs) };
         peers.push(TunnelPeer { node, address, key: secret.key_of(other.name()), room, alive, proven, replies_via });
 
-        let is_needed = is_needed(Need::by_tunnel(node));
+        let is_needed = is_needed(Need::by_tunnel(node)) || facts.entries.contains(&node);
         // As for the direct path, one that has worked is remembered.
         if is_needed || pair.verdict() == Some(Verdict::Tunnel) {
             let ends = PathEnds::Tunnel(TunnelEnds { node, address, full: room.min(mtu), oversize: mtu });
