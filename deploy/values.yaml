@@ -46,6 +46,8 @@ agent:
   steering: true
   # false forbids probes from other addresses than the node's own, which some providers flag. No path is direct then.
   pathProbes: true
+  # The UDP port of the tunnel between nodes. null keeps the default, 7475, and 0 turns the tunnel off.
+  tunnelPort: null
   # true grants SYS_RESOURCE, which steering needs on Linux 5.10. A runtime that lacks it cannot start the agent then.
   sysResource: false
   # The SELinux type that it runs as. "" leaves the choice to the container runtime.

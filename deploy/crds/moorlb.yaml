@@ -1461,6 +1461,7 @@ spec:
                           type: object
                         mac:
                           default: ""
+                          description: Empty on a link without Ethernet.
                           type: string
                         name:
                           default: ""
@@ -1514,6 +1515,67 @@ spec:
                           type: string
                       type: object
                     type: array
+                  tunnel:
+                    description: Its end of the tunnel.
+                    nullable: true
+                    properties:
+                      gaps:
+                        description: What the tunnel cannot carry on this node.
+                        items:
+                          properties:
+                            cause:
+                              default: ""
+                              type: string
+                            family:
+                              default: ""
+                              description: IPv4 or IPv6.
+                              type: string
+                            scope:
+                              default: ""
+                              description: "Link if the tunnel's link cannot route that family at all, else what the firewall keeps from: Pods or HostPods."
+                              type: string
+                          type: object
+                        type: array
+                      keyId:
+                        default: ""
+                        description: Names the version of the cluster's secret that its key is made from.
+                        type: string
+                      mtu:
+                        default: 0
+                        description: The least of its main links'.
+                        minimum: 0.0
+                        type: integer
+                      narrow:
+                        description: Only small packets get through.
+                        items:
+                          type: string
+                        type: array
+                      noFragments:
+                        description: A packet that must be fragmented to fit is lost.
+                        items:
+                          type: string
+                        type: array
+                      port:
+                        default: 0
+                        description: In UDP.
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      problem:
+                        description: Why the node has no tunnel.
+                        nullable: true
+                        type: string
+                      unanswered:
+                        description: No probe is answered.
+                        items:
+                          type: string
+                        type: array
+                      working:
+                        description: The tunnel to these nodes works.
+                        items:
+                          type: string
+                        type: array
+                    type: object
                   unsteered:
                     description: Services that this node cannot steer although it steers others.
                     items:

@@ -24,6 +24,7 @@
 {{- $flags := list $component (printf "--metrics-address=:%d" (int $values.port)) }}
 {{- with $root.Values.metricsAllow }}{{ $flags = append $flags (printf "--metrics-allow=%s" (join "," .)) }}{{ end }}
 {{- if eq (toString $values.pathProbes) "false" }}{{ $flags = append $flags "--path-probes=false" }}{{ end }}
+{{- if not (kindIs "invalid" $values.tunnelPort) }}{{ $flags = append $flags (printf "--tunnel-port=%d" (int $values.tunnelPort)) }}{{ end }}
 {{- if eq (toString $values.firewallRule) "false" }}{{ $flags = append $flags "--firewall-rule=false" }}{{ end }}
 {{- with $values.mark }}{{ $flags = append $flags (printf "--mark=%s" .) }}{{ end }}
 {{- with $values.linkMarkBits }}{{ $flags = append $flags (printf "--link-mark-bits=%s" .) }}{{ end }}

@@ -21,7 +21,7 @@ pub const AGENT_LEASE_PREFIX: &str = "moorlb-agent-";
 pub const AGENT_LEASE_DURATION: Duration = Duration::from_secs(25);
 pub const AGENT_LEASE_RENEWAL: Duration = Duration::from_secs(8);
 
-/// The Secret whose [`KEY_FIELD`] authenticates the agents' heartbeats.
+/// The Secret whose [`KEY_FIELD`] authenticates the agents' heartbeats and the tunnel's packets.
 pub const KEY_SECRET: &str = "moorlb-key";
 pub const KEY_FIELD: &str = "key";
 

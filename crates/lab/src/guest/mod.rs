@@ -74,7 +74,7 @@ impl Guest {
         let qemu = hypervisor.spawn("qemu", self.qemu(hypervisor, &sandbox.dir, &cards));
         let guest = hypervisor.inside_guest(self.clone());
         qemu.wait_until("boots", || guest.try_sh("true").success());
-        guest.sh(&self.uplink.script());
+        guest.sh(&self.uplink.script(link));
         guest.ip(&link.configuration());
         guest
     }

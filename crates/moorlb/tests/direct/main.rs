@@ -126,7 +126,8 @@ mod matrix {
     #[test]
     fn a_failover_with_the_pod_on_another_subnet() {
         let lab = start(builder().nodes(2).remote_nodes(1));
-        lab.router().nft("table ip quiet {\nchain c {\ntype filter hook forward priority 0\nip protocol icmp drop\n}\n}");
+        lab.router()
+            .nft("table ip quiet {\nchain c {\ntype filter hook forward priority 0\nip protocol icmp drop\n}\n}");
         lab.run_cases(cases![tunnel::survival::the_holders_death]);
     }
 }

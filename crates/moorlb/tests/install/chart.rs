@@ -41,6 +41,8 @@ fn the_chart_and_the_manifests_install_the_same() {
         ("--namespace moorlb-system --set agent.seLinuxType=super_t", "--selinux-type super_t"),
         ("--namespace moorlb-system --set agent.seLinuxType=", "--selinux-type="),
         ("--namespace moorlb-system --set agent.sysResource=true", "--sys-resource"),
+        ("--namespace moorlb-system --set agent.tunnelPort=7000", "--agent-arg=--tunnel-port=7000"),
+        ("--namespace moorlb-system --set agent.tunnelPort=0", "--agent-arg=--tunnel-port=0"),
         (
             "--namespace moorlb-system --set agent.firewallRule=false,agent.mark=0x20/0x30,agent.linkMarkBits=0xf",
             "--agent-arg=--firewall-rule=false --agent-arg=--mark=0x20/0x30 --agent-arg=--link-mark-bits=0xf",

@@ -1,16 +1,40 @@
-//! The main job: direct return in both directions, and failover.
+//! The main job: direct return and the tunnel in both directions, and failover.
 
 use std::net::SocketAddr;
 
-use moorlb_lab::{Failure, Lab, Node, equal};
+use moorlb_lab::{Addresses, Failure, Finally, Lab, Node, Value, equal, json};
 
 use crate::support::*;
 
 pub(crate) fn either_node_hands_over_and_the_pod_sees_the_client(lab: &Lab) {
-    let ways = [("to-guest", 8001, native(lab), guest(lab)), ("from-guest", 8002, guest(lab), native(lab))];
-    for (name, port, entry, home) in ways {
+    either_way(lab, "auto", "direct", 8001);
+}
+
+pub(crate) fn the_tunnel_leads_either_way(lab: &Lab) {
+    either_way(lab, "tunnel", "tunnel", 8011);
+}
+
+/// The guest's own end, in the other family, also makes and joins pieces.
+pub(crate) fn the_tunnel_leads_either_way_in_ipv6(lab: &Lab) {
+    let set =
+        |addresses: Value| drop(lab.api().patch_status("Node", guest(lab).name(), json!({"addresses": addresses})));
+    let Addresses { v4, v6 } = guest(lab).addresses();
+    let with = |kind| json!([{"type": kind, "address": v4}, {"type": "InternalIP", "address": v6}]);
+    set(with("ExternalIP"));
+    let _restore = Finally(|| set(with("InternalIP")));
+    let _filter = lab.filter_frames("only", "meta protocol ip udp dport 7475 drop");
+    either_way(lab, "tunnel", "tunnel", 8021);
+}
+
+pub(crate) fn auto_takes_the_tunnel_either_way(lab: &Lab) {
+    either_way(lab, "auto", "tunnel", 8031);
+}
+
+fn either_way(lab: &Lab, asked: &str, taken: &str, first_port: u16) {
+    for (port, entry, home) in [(first_port, native(lab), guest(lab)), (first_port + 1, guest(lab), native(lab))] {
+        let name = &format!("to-{}-{port}", home.name());
         let (service, pod) = app(lab, name, port, home);
-        says(&service.apply(), "Forwarding is direct:");
+        says(&service.annotate("moorlb.io/forwarding", asked).apply(), &format!("Forwarding is {taken}:"));
         for address in entry.addresses().both() {
             sees_the_client(lab, (address, port), &pod);
             let (dial, client) = (lab.outside().dial((address, port)), lab.outside_addresses().like(address));
@@ -24,10 +48,18 @@ pub(crate) fn either_node_hands_over_and_the_pod_sees_the_client(lab: &Lab) {
 }
 
 pub(crate) fn a_floating_address_fails_over_to_the_guest_with_its_connections(lab: &Lab) {
+    fails_over(lab, "auto");
+}
+
+pub(crate) fn it_fails_over_by_the_tunnel_too(lab: &Lab) {
+    fails_over(lab, "tunnel");
+}
+
+fn fails_over(lab: &Lab, forwarding: &str) {
     let (first, second) = (native(lab), guest(lab));
     lab.cordon(second, true);
     let (service, pod) = app(lab, "floating", 8003, second);
-    let service = service.annotate("moorlb.io/pool", "lan").apply();
+    let service = service.annotate("moorlb.io/pool", "lan").annotate("moorlb.io/forwarding", forwarding).apply();
     let addresses = published(&service, 2);
     let holding = |node: &Node, address| {
         lab.holdings(address).into_iter().find(|(holder, _)| holder.name() == node.name()).map(|(_, holding)| holding)

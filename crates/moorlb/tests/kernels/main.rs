@@ -24,6 +24,7 @@ fn linux_6_1_does_the_main_job() {
     Cluster::start(Guest::kernel("6.1")).run_cases(cases![
         verdict::is_acceptance,
         job::either_node_hands_over_and_the_pod_sees_the_client,
+        job::the_tunnel_leads_either_way,
         job::a_floating_address_fails_over_to_the_guest_with_its_connections,
     ]);
 }

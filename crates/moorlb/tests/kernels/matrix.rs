@@ -9,6 +9,7 @@ fn main_job(guest: Guest, more: &[Case]) {
     let common: &[Case] = cases![
         verdict::is_acceptance,
         job::either_node_hands_over_and_the_pod_sees_the_client,
+        job::the_tunnel_leads_either_way,
         job::a_floating_address_fails_over_to_the_guest_with_its_connections,
     ];
     Cluster::start(guest).run_cases(&[more, common].concat());
@@ -19,6 +20,8 @@ fn on_virtio(series: &'static str) {
         Guest::kernel(series),
         cases![
             job::offloads_are_on,
+            job::the_tunnel_leads_either_way_in_ipv6,
+            job::it_fails_over_by_the_tunnel_too,
             job::only_an_unanswered_connection_leaves_a_removed_pod,
             sctp::an_association_carries_data_or_is_refused,
             firewalls::the_rule_opens_both_modes_of_iptables,
@@ -83,12 +86,21 @@ fn a_balance_alb_bond_on_6_12() {
 }
 
 #[test]
+fn wireguard_on_6_1() {
+    Cluster::start(Guest::kernel("6.1").uplink(Uplink::WireGuard))
+        .run_cases(cases![job::auto_takes_the_tunnel_either_way]);
+}
+
+#[test]
 fn without_ipv6_on_6_1() {
     Cluster::start(Guest::kernel("6.1").without_ipv6()).run_cases(cases![job::without_ipv6_it_serves_ipv4_and_says_so]);
 }
 
 #[test]
 fn the_arm64_image_on_6_1() {
-    arm64::start(Guest::kernel("6.1"))
-        .run_cases(cases![verdict::is_acceptance, job::either_node_hands_over_and_the_pod_sees_the_client,]);
+    arm64::start(Guest::kernel("6.1")).run_cases(cases![
+        verdict::is_acceptance,
+        job::either_node_hands_over_and_the_pod_sees_the_client,
+        job::the_tunnel_leads_either_way
+    ]);
 }

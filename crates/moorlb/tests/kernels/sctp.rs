@@ -39,7 +39,7 @@ pub(crate) fn an_association_carries_data_or_is_refused(lab: &Lab) {
         "pod",
         "socat",
         &format!("SCTP6-LISTEN:{TARGET},fork"),
-        "SYSTEM:echo hello; sleep 5",
+        "SYSTEM:printf %-99s hello-$SOCAT_PEERADDR; sleep 5",
     ]);
     node.spawn("sctp", server);
 
@@ -73,11 +73,17 @@ pub(crate) fn an_association_carries_data_or_is_refused(lab: &Lab) {
             }));
         }
     }
-    addresses.iter().for_each(|address| expect(*address, &["hello"]));
+    // Half of them lead through the tunnel. socat writes every group of an address in full.
+    for address in addresses {
+        expect(
+            address,
+            &[if address.is_ipv4() { ":ffff:c000:0204]" } else { "2001:0db8:0000:0000:0000:0000:0001:0004" }],
+        );
+    }
 }
 
 fn call(lab: &Lab, address: IpAddr) -> Output {
     let (family, target) = (if address.is_ipv4() { 4 } else { 6 }, SocketAddr::from((address, PORT)));
-    let socket = format!("SCTP{family}-CONNECT:{target},connect-timeout=5,readbytes=6");
+    let socket = format!("SCTP{family}-CONNECT:{target},connect-timeout=5,readbytes=99");
     guest(lab).try_sh(&format!("ip netns exec client socat -T5 -u '{socket}' -"))
 }

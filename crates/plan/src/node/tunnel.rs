@@ -78,7 +78,11 @@ pub(super) fn of(
         let secret = former.as_ref().filter(|(id, _)| id == pair.key_id()).map_or(secret, |(_, former)| former);
         let proven = pair.verdict().is_some_and(Verdict::carries_handshakes);
         // Across a router that drops ping, only the probes show a death.
-        let replies_via = if alive && pair.verdict() != Some(Verdict::Unanswered) { Some(node) } else { stand_in(own, other, &pairs) };
+        let replies_via = if alive && pair.verdict() != Some(Verdict::Unanswered) {
+            Some(node)
+        } else {
+            stand_in(own, other, &pairs)
+        };
         peers.push(TunnelPeer { node, address, key: secret.key_of(other.name()), room, alive, proven, replies_via });
 
         let is_needed = is_needed(Need::by_tunnel(node)) || facts.entries.contains(&node);

@@ -43,6 +43,8 @@ enum Benchmark {
     Lan,
     /// The cost of forwarding in each mode, beside kube-proxy and a klipper-style hop.
     Direct,
+    /// The same for the tunnel, on a VXLAN pod network and on a routed one.
+    Tunnel,
     /// For how long new connections fail when the network turns against direct return, beside a NodePort.
     Hostile,
     /// How soon a router learns of a change, beside BIRD as the speaker.
@@ -72,6 +74,7 @@ fn main() {
             Benchmark::Saturation => pools::saturation(&options),
             Benchmark::Lan => lan::run(&options),
             Benchmark::Direct => direct::run(&options),
+            Benchmark::Tunnel => direct::run_tunnel(&options),
             Benchmark::Hostile => hostile::run(&options),
             Benchmark::Bgp => bgp::run(&options),
             Benchmark::Health => health::run(&options),

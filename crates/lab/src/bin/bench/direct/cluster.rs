@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use moorlb_lab::{Daemon, KubeProxy, Lab, Pod, Service, ServiceBuilder, Value, equal, json, within};
+use moorlb_lab::{Daemon, KubeProxy, Lab, Pod, PodNetwork, Service, ServiceBuilder, Value, equal, json, within};
 
 use super::load::Sink;
 use crate::{Options, kube_proxy};
@@ -14,6 +14,7 @@ use crate::{Options, kube_proxy};
 const DIRECT_PORT: u16 = 9012;
 const NAT_PORT: u16 = 9013;
 const SINK_PORT: u16 = 9014;
+const TUNNEL_PORT: u16 = 9015;
 const GREETER_PORT: u16 = 9011;
 /// kube-proxy's Service has one address behind each of its nodes.
 const PROXIED: [Ipv4Addr; 2] = [Ipv4Addr::new(203, 0, 113, 3), Ipv4Addr::new(203, 0, 113, 4)];
@@ -23,6 +24,7 @@ const SLOW: Duration = Duration::from_secs(900);
 pub(super) enum Path {
     Limit,
     Direct,
+    Tunnel,
     Nat,
     Nftables,
     Iptables,
@@ -45,13 +47,14 @@ pub(super) struct Cluster {
 }
 
 impl Path {
-    pub(super) const ALL: [Self; 7] =
-        [Self::Limit, Self::Direct, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare];
+    pub(super) const ALL: [Self; 8] =
+        [Self::Limit, Self::Direct, Self::Tunnel, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Limit => "entering at the pod's node (the limit)",
             Self::Direct => "MoorLB direct",
+            Self::Tunnel => "MoorLB tunnel",
             Self::Nat => "MoorLB nat",
             Self::Nftables => "kube-proxy, nftables",
             Self::Iptables => "kube-proxy, iptables",
@@ -61,13 +64,13 @@ impl Path {
     }
 
     pub(super) fn keeps_client(self) -> bool {
-        matches!(self, Self::Limit | Self::Direct | Self::Bare)
+        matches!(self, Self::Limit | Self::Direct | Self::Tunnel | Self::Bare)
     }
 }
 
 impl Cluster {
-    pub(super) fn start(options: &Options) -> Self {
-        let lab = Lab::builder(&options.moorlb).nodes(5).start();
+    pub(super) fn start(options: &Options, network: PodNetwork) -> Self {
+        let lab = Lab::builder(&options.moorlb).nodes(5).pod_network(network).start();
         lab.start_controller(&[]);
         (0..2).for_each(|node| drop(lab.start_agent(lab.node(node), &[])));
         let pods = [("ours", 1), ("theirs", 4)]
@@ -75,8 +78,10 @@ impl Cluster {
         let sinks = pods.each_ref().map(|pod| pod.enter(|| Sink::bind(SINK_PORT)).expect("the pod's port is free"));
 
         let direct = service(&lab, "direct", "ours", DIRECT_PORT).annotate("moorlb.io/pool", "nodes").apply();
-        let nat = service(&lab, "nat", "ours", NAT_PORT).annotate("moorlb.io/pool", "nodes");
-        nat.annotate("moorlb.io/forwarding", "nat").apply();
+        let [_, tunnel] = [("nat", NAT_PORT), ("tunnel", TUNNEL_PORT)].map(|(mode, port)| {
+            let service = service(&lab, mode, "ours", port).annotate("moorlb.io/pool", "nodes");
+            service.annotate("moorlb.io/forwarding", mode).apply()
+        });
         let proxied = proxied(&lab, "proxied", DIRECT_PORT, SINK_PORT);
         klipper(&lab, &proxied);
         let via = |to: IpAddr, node: usize| format!("route add {to} via {}\n", lab.node(node).addresses().v4);
@@ -92,9 +97,10 @@ impl Cluster {
 
         let proxies = [(2, KubeProxy::Iptables), (3, KubeProxy::Nftables)]
             .map(|(node, mode)| kube_proxy::start(&lab, node, mode));
-        direct.wait_for_addresses(2);
-        direct
-            .wait_for_condition("direct return works", |condition| condition.message.contains("Forwarding is direct:"));
+        for (service, words) in [(direct, "Forwarding is direct:"), (tunnel, "Forwarding is tunnel:")] {
+            service.wait_for_addresses(2);
+            service.wait_for_condition(words, |condition| condition.message.contains(words));
+        }
         let cluster = Self { pods, sinks, proxies, lab };
         cluster.settle(9020);
         cluster
@@ -134,6 +140,7 @@ impl Cluster {
             let (target, pod) = match path {
                 Path::Limit => (node(1, DIRECT_PORT), 0),
                 Path::Direct => (node(0, DIRECT_PORT), 0),
+                Path::Tunnel => (node(0, TUNNEL_PORT), 0),
                 Path::Nat => (node(0, NAT_PORT), 0),
                 Path::Iptables => ((PROXIED[0], DIRECT_PORT).into(), 1),
                 Path::Nftables => ((PROXIED[1], DIRECT_PORT).into(), 1),

@@ -1,4 +1,4 @@
-//! What forwarding costs: MoorLB's two modes beside real kube-proxy and a klipper-style hop.
+//! What forwarding costs: MoorLB's paths beside real kube-proxy and a klipper-style hop.
 
 mod chart;
 mod cluster;
@@ -6,6 +6,7 @@ mod load;
 
 use std::time::Instant;
 
+use moorlb_lab::PodNetwork;
 use moorlb_lab::stats::{Samples, Table, verdict};
 
 use self::cluster::{Cluster, Path, Route};
@@ -15,6 +16,9 @@ use crate::Options;
 const TARGET_OF_LIMIT: f64 = 1.15;
 const TARGET_OF_KUBE_PROXY: f64 = 0.90;
 const TARGET_GROWTH: f64 = 1.05;
+/// Of kube-proxy's, on a VXLAN pod network.
+const TUNNEL_TARGET_COST: f64 = 1.0;
+const TUNNEL_TARGET_THROUGHPUT: f64 = 0.9;
 
 /// Seconds for one unit of each load on each path.
 struct Costs {
@@ -25,7 +29,7 @@ struct Costs {
 
 pub(crate) fn run(options: &Options) {
     let (rounds, crowd) = if options.quick { (60, 200) } else { (200, 5000) };
-    let cluster = Cluster::start(options);
+    let cluster = Cluster::start(options, PodNetwork::Routed);
     let few = Costs::measure(&cluster, 1, rounds);
     let start = Instant::now();
     cluster.crowd(crowd);
@@ -34,7 +38,7 @@ pub(crate) fn run(options: &Options) {
 
     for costs in [&few, &many] {
         let of_limit = costs.ratio(Path::Direct, Path::Limit);
-        let of_kube_proxy = costs.ratio(Path::Direct, Path::Iptables).max(costs.ratio(Path::Direct, Path::Nftables));
+        let of_kube_proxy = costs.of_kube_proxy(Load::Connections, Path::Direct);
         println!(
             "At {}, a direct connection costs {of_limit:.3} of the limit (target {TARGET_OF_LIMIT}: {}) and \
              {of_kube_proxy:.3} of kube-proxy's best mode (target {TARGET_OF_KUBE_PROXY}: {}).",
@@ -53,6 +57,26 @@ pub(crate) fn run(options: &Options) {
     let file = moorlb_lab::binary_beside_this_one().with_file_name("direct-return.svg");
     std::fs::write(&file, chart::draw([&few, &many])).expect("the build directory is writable");
     println!("The chart is in {}.", file.display());
+}
+
+pub(crate) fn run_tunnel(options: &Options) {
+    for (network, name) in [(PodNetwork::Overlay, "VXLAN"), (PodNetwork::Routed, "routed")] {
+        println!("On a {name} pod network:\n");
+        let costs = Costs::measure(&Cluster::start(options, network), 1, if options.quick { 60 } else { 200 });
+        let cost = costs.of_kube_proxy(Load::Connections, Path::Tunnel);
+        let [down, up] = [Load::Download, Load::Upload].map(|load| 1.0 / costs.of_kube_proxy(load, Path::Tunnel));
+        println!(
+            "Beside kube-proxy's best mode, a connection by the tunnel costs {cost:.3}. Its throughput is {down:.3} \
+             down and {up:.3} up."
+        );
+        if network == PodNetwork::Overlay {
+            println!(
+                "Cost (target {TUNNEL_TARGET_COST}): {}. Throughput (target {TUNNEL_TARGET_THROUGHPUT}): {}.\n",
+                verdict(cost <= TUNNEL_TARGET_COST),
+                verdict(down.min(up) >= TUNNEL_TARGET_THROUGHPUT)
+            );
+        }
+    }
 }
 
 impl Costs {
@@ -80,9 +104,19 @@ impl Costs {
         self.rounds[load as usize][path as usize].iter().copied().collect::<Samples>().median()
     }
 
-    /// The cost of a connection on one path relative to another: the median over the rounds.
+    /// The cost of a connection on one path relative to another.
     fn ratio(&self, path: Path, base: Path) -> f64 {
-        let [path, base] = [path, base].map(|path| &self.rounds[Load::Connections as usize][path as usize]);
+        self.ratio_of(Load::Connections, path, base)
+    }
+
+    /// Relative to the cheaper of kube-proxy's modes.
+    fn of_kube_proxy(&self, load: Load, path: Path) -> f64 {
+        self.ratio_of(load, path, Path::Iptables).max(self.ratio_of(load, path, Path::Nftables))
+    }
+
+    /// The median over the rounds.
+    fn ratio_of(&self, load: Load, path: Path, base: Path) -> f64 {
+        let [path, base] = [path, base].map(|path| &self.rounds[load as usize][path as usize]);
         path.iter().zip(base).map(|(path, base)| path / base).collect::<Samples>().median()
     }
 
