@@ -39,7 +39,7 @@ pub(super) fn compare(lab: &Lab) {
 }
 
 fn state(lab: &Lab, node: &Node) -> BTreeSet<String> {
-    &rules(node) | &maps(lab.agent(node).pid())
+    &rules(node) | &maps(node, lab.agent(node).pid())
 }
 
 /// MoorLB's rules and set elements, without handles, order or the sets whose elements expire.
@@ -56,17 +56,25 @@ fn rules(node: &Node) -> BTreeSet<String> {
 }
 
 /// The entries that the agent writes into its eBPF maps, whose sizes are those of `maps.h`.
-fn maps(pid: u32) -> BTreeSet<String> {
+fn maps(node: &Node, pid: u32) -> BTreeSet<String> {
     let ids = open_maps(pid);
     let mut frontends = entries::<24, 80>(&ids, "moorlb_fronts_1");
     frontends.iter_mut().for_each(|(_, frontend)| frontend[HISTORY].fill(0));
     let mut tables = entries::<8, 4028>(&ids, "moorlb_tables_1");
     tables.retain(|(key, _)| frontends.iter().any(|(_, frontend)| frontend.chunks(8).any(|choice| choice == key)));
+    // The tunnel's link gets another index when it is made anew.
+    let tunnel = node.try_sh("ip --json link show moorlb0").stdout;
+    let tunnel = serde_json::from_str::<serde_json::Value>(&tunnel).ok().and_then(|links| links[0]["ifindex"].as_u64());
+    let mut peers = entries::<8, 16>(&ids, "moorlb_peers_1");
+    let links = peers.iter_mut().map(|(key, _)| &mut key[..4]);
+    links
+        .filter(|link| tunnel.is_some_and(|index| **link == (index as u32).to_ne_bytes()))
+        .for_each(|link| link.fill(0));
     let maps = [
         ("moorlb_fronts", frontends),
         ("moorlb_tables", tables),
         ("moorlb_ranges", entries::<24, 1>(&ids, "moorlb_ranges_1")),
-        ("moorlb_peers", entries::<8, 16>(&ids, "moorlb_peers_1")),
+        ("moorlb_peers", peers),
         ("moorlb_macs", entries::<8, 4>(&ids, "moorlb_macs_1")),
     ];
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();

@@ -26,6 +26,11 @@ impl Lab {
         })
     }
 
+    /// The holder's list of them, or null while no node holds `address`.
+    pub fn standbys(&self, address: IpAddr) -> Value {
+        self.holdings(address).first().map_or(Value::Null, |(_, holding)| holding["standbys"].clone())
+    }
+
     pub fn cordon(&self, node: &Node, cordoned: bool) {
         self.api().patch("Node", node.name(), crate::json!({"spec": {"unschedulable": cordoned}}));
     }

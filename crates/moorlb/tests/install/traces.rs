@@ -7,6 +7,7 @@ const NODE_STATE: &str = r"
     nft --stateless list ruleset
     iptables-legacy --wait -S; ip6tables-legacy --wait -S
     ip -brief address show eth0
+    ip -brief link show type vxlan
     { ip -4 route; ip -6 route; } | grep -v 'dev cni0 proto kernel'
     ip -4 rule; ip -6 rule
     ip -4 neighbour show proxy; ip -6 neighbour show proxy; ip neighbour show dev eth0 nud permanent

@@ -16,6 +16,7 @@ mod pod_network;
 mod rulesets;
 mod scene;
 mod switches;
+mod tunnels;
 mod vpn;
 
 use moorlb_lab::{Builder, KubeProxy, Lab, cases};
@@ -63,8 +64,19 @@ mod matrix {
     use super::*;
 
     #[test]
-    fn a_vpn_beside_an_overlay() {
-        start(builder().pod_network(moorlb_lab::PodNetwork::Overlay)).run_cases(cases![
+    fn the_tunnel() {
+        start(builder()).run_cases(cases![
+            tunnels::ufw_closes_its_port,
+            tunnels::dockers_policy_lets_it_pass,
+            tunnels::a_forward_chain_that_names_the_links,
+            vpn::a_vpn_client_needs_no_route_back,
+        ]);
+    }
+
+    #[test]
+    fn a_vpn_beside_an_overlay_and_no_tunnel() {
+        let lab = builder().pod_network(moorlb_lab::PodNetwork::Overlay).start();
+        serve(lab, &["--tunnel-port=0"]).run_cases(cases![
             vpn::a_vpn_client_under_policy_local,
             vpn::a_vpn_clients_connections_outlast_a_pod_on_the_gateway,
         ]);
@@ -145,7 +157,7 @@ mod matrix {
     fn hosts_with_guests() {
         let lab = builder().start();
         lab.nodes()[..2].iter().for_each(|node| lab.bridge_uplink(node));
-        serve(lab).run_cases(cases![
+        serve(lab, &[]).run_cases(cases![
             bridges::routed_pods_are_reached_by_every_path,
             bridges::a_guests_frames_for_other_machines_pass_untouched,
         ]);
@@ -181,12 +193,12 @@ fn builder() -> Builder {
 }
 
 fn start(builder: Builder) -> Lab {
-    serve(builder.start())
+    serve(builder.start(), &[])
 }
 
 /// With the pool `lan`, which node2 prefers to hold.
-fn serve(lab: Lab) -> Lab {
-    lab.start_moorlb_with(&[], &[METRICS]);
+fn serve(lab: Lab, agent_args: &[&str]) -> Lab {
+    lab.start_moorlb_with(&[], &[&[METRICS], agent_args].concat());
     lab.api().apply(
         "apiVersion: moorlb.io/v1beta1
 kind: AddressPool

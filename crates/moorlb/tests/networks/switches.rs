@@ -105,9 +105,7 @@ pub(crate) fn storm_control(lab: &Lab) {
     let services: Vec<_> = (0..SERVICES).map(|number| apply(number).apply()).collect();
     let addresses: Vec<_> = services.iter().flat_map(|service| service.wait_for_addresses(2)).collect();
     lab.api().apply_value(&only(&[holder, successor]));
-    eventually("there is a standby", || {
-        equal(&lab.holdings(addresses[0])[0].1["standbys"], &json!([successor.name()]))
-    });
+    eventually("there is a standby", || equal(&lab.standbys(addresses[0]), &json!([successor.name()])));
 
     // Long enough for the counters to be read and the order to be published.
     let busiest = services[SERVICES / 2].addresses();
@@ -230,7 +228,7 @@ fn bring_to(lab: &Lab, addresses: Vec<IpAddr>, holder: &Node) -> Vec<IpAddr> {
         eventually("the addresses are handed over", is_there);
         others().for_each(|node| lab.cordon(node, false));
     }
-    eventually("they have standbys", || addresses.iter().all(|one| lab.holdings(*one)[0].1["standbys"][0].is_string()));
+    eventually("they have standbys", || addresses.iter().all(|one| lab.standbys(*one)[0].is_string()));
     addresses
 }
 

@@ -42,6 +42,18 @@ pub(crate) fn a_vpn_client_under_policy_local(lab: &Lab) {
     assert!(lab.moorlb(&["explain", "vip", "-o", "json"]).stdout.contains("vpn0 on node2"));
 }
 
+pub(crate) fn a_vpn_client_needs_no_route_back(lab: &Lab) {
+    let (scene, vpn) = (Scene::new(lab), lab.vpn(lab.node(1)));
+    let port = &lab.node(0).link().port;
+    let _filter = lab.filter_frames("away", &format!("iifname {port} th sport {PORT} drop"));
+    reaches_with_its_own_address(&vpn, &scene.targets(), "web-1");
+    for target in scene.targets() {
+        let dial = vpn.client.dial(target);
+        assert_eq!(dial.tcp().unwrap().echo(1 << 20), Ok(()), "{target}");
+        eventually("fragments pass", || dial.udp()?.echo(4000));
+    }
+}
+
 pub(crate) fn a_vpn_clients_connections_outlast_a_pod_on_the_gateway(lab: &Lab) {
     let vpn = lab.vpn(lab.node(1));
     let (scene, targets) = under_policy_local(lab);

@@ -82,7 +82,9 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
     let without_pods = |text: String| {
         text.lines().filter(|line| !line.contains("cni0") && !line.contains("dev pod")).collect::<Vec<_>>().join("\n")
     };
-    let untouched = without_pods(routing());
+    let with_the_tunnel = without_pods(routing());
+    let is_the_tunnels = |line: &&str| line.contains("moorlb0") || line.contains("proto 109");
+    let untouched = with_the_tunnel.lines().filter(|line| !is_the_tunnels(line)).collect::<Vec<_>>().join("\n");
 
     lab.pod("web-1", "web", first).port(TARGET).start();
     lab.pod("web-2", "web", second).port(TARGET).start();
@@ -116,10 +118,14 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
         eventually("eth1 answers", || {
             equal(wire::answers(&neighbour, *address), BTreeSet::from([cables[0].mac_text()]))
         });
-        eventually("node3 is no standby", || equal(lab.holdings(*address)[0].1["standbys"].clone(), json!(["node2"])));
+        eventually("node3 is no standby", || equal(lab.standbys(*address), json!(["node2"])));
     }
     let explanation = lab.moorlb(&["explain", "web"]).stdout;
     assert!(explanation.contains("has no link in 203.0.113.0/24"), "{explanation}");
+
+    service.patch(json!({"metadata": {"annotations": {"moorlb.io/forwarding": "tunnel"}}}));
+    service.wait_for_condition("takes the tunnel", |condition| condition.message.contains("Forwarding is tunnel:"));
+    every_pod_answers();
 
     // node2 needs to be told the gateways. Direct return uses the same paths.
     let mut l2 = preferring(first);
@@ -138,7 +144,7 @@ pub(crate) fn a_pool_on_a_second_link_stays_on_it(lab: &Lab) {
     wait_for_holder(lab, &addresses, first);
     served(lab.outside(), &addresses);
 
-    assert_ne!(without_pods(routing()), untouched);
+    assert_ne!(without_pods(routing()), with_the_tunnel);
     lab.agent(first).stop();
     let cleanup = lab.cleanup(first);
     assert!(cleanup.success(), "{}", cleanup.stderr);

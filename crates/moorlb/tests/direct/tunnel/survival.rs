@@ -66,7 +66,7 @@ pub(crate) fn the_holders_death(lab: &Lab) {
         };
         let downloads =
             Vec::from_iter([lab.client(), lab.outside()].into_iter().cycle().take(CONNECTIONS).map(download));
-        eventually("the holder has a standby", || lab.holdings(targets[0].ip())[0].1["standbys"][0].is_string());
+        eventually("the holder has a standby", || lab.standbys(targets[0].ip())[0].is_string());
 
         let off = power_off(lab, holder);
         downloads.iter().for_each(|(_, server)| { server }.write_all(&[7; 10_000]).unwrap());
