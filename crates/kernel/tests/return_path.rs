@@ -132,12 +132,12 @@ async fn only_the_marks_that_are_set_are_used_and_none_leaves_the_node() {
     return_path::apply(&paths, LONG, Marks::default()).await.unwrap();
     assert_eq!(routers.reply_link().await, "second");
     assert!(link_for(0x4000_1000));
-    assert!(![2, 0x1000, 0x8000_0f02, 0x8000_1e00, 0xca6c, 0xffff_0000].into_iter().any(link_for));
+    assert!(![2, 0x0400_1000, 0x8000_0f02, 0x8000_1e00, 0xca6c, 0xffff_0000].into_iter().any(link_for));
 
     let own = Marks { own: "0x10".parse().unwrap(), link_bits: 0x3 };
     return_path::apply(&paths, LONG, own).await.unwrap();
     assert_eq!(routers.reply_link().await, "second");
-    assert!(link_for(0x11) && !link_for(0x4000_1000));
+    assert!(link_for(0x13) && !link_for(0x4000_1000));
     let error = return_path::apply(&paths, LONG, Marks { link_bits: 1, ..own }).await.unwrap_err();
     assert!(error.to_string().contains("only 1 of 2"), "{error}");
 }

@@ -29,9 +29,16 @@ impl Default for Marks {
 }
 
 impl Marks {
-    /// The mark of what goes by the tunnel: MoorLB's own, with no link's number. Connections bear it too.
+    /// The mark of what goes by the tunnel. Connections bear it too.
+    ///
+    /// Every node routes by it. The lowest link bit keeps it apart from a program that happens to use MoorLB's value.
     pub fn for_tunnel(self) -> Mark {
-        Mark { mask: self.own.mask | self.link_bits, ..self.own }
+        let lowest = self.free_bits().skip(1).last().unwrap_or(0);
+        Mark { value: self.own.value | lowest, mask: self.own.mask | self.link_bits }
+    }
+
+    fn free_bits(self) -> impl Iterator<Item = u32> {
+        (0..u32::BITS).rev().map(|position| 1 << position).filter(move |bit| self.link_bits & !self.own.mask & bit != 0)
     }
 
     /// What the connections that came in by a link have in their mark. It stays when the links are numbered anew.
@@ -41,15 +48,13 @@ impl Marks {
 
     /// Distinct marks for up to `count` links. They take as few bits as they can, the highest first.
     pub fn for_links(self, count: usize) -> Vec<Mark> {
-        let free =
-            (0..u32::BITS).rev().map(|position| 1 << position).filter(|bit| self.link_bits & !self.own.mask & bit != 0);
-        let bits: Vec<u32> = free.take((count + 1).next_power_of_two().ilog2() as usize).collect();
+        let bits: Vec<u32> = self.free_bits().take((count + 1).next_power_of_two().ilog2() as usize).collect();
         let spread = |number: usize| -> u32 {
             bits.iter().enumerate().filter(|(place, _)| number >> place & 1 == 1).map(|(_, bit)| bit).sum()
         };
         let mask = self.own.mask | spread(usize::MAX);
-        let numbers = (1..1 << bits.len()).take(count);
-        numbers.map(|number| Mark { value: self.own.value | spread(number), mask }).collect()
+        let marks = (1..1 << bits.len()).map(|number| Mark { value: self.own.value | spread(number), mask });
+        marks.filter(|mark| mark.value != self.for_tunnel().value).take(count).collect()
     }
 }
 
@@ -101,9 +106,10 @@ mod tests {
         assert_eq!(marks.for_links(1)[0].to_string(), "0x80001000/0x80001f00");
         assert_eq!(marks.for_links(3)[1].to_string(), "0x40001000/0xc0001f00");
         let tunnel = marks.for_tunnel();
+        assert_eq!(tunnel.to_string(), "0x4001000/0xfc001f00");
         for count in 0..100 {
             let all = marks.for_links(count);
-            assert_eq!(all.iter().map(|mark| mark.value).collect::<BTreeSet<_>>().len(), count.min(63));
+            assert_eq!(all.iter().map(|mark| mark.value).collect::<BTreeSet<_>>().len(), count.min(62));
             assert!(
                 all.iter()
                     .all(|mark| mark.value & tunnel.mask != tunnel.value && tunnel.value & mark.mask != mark.value)

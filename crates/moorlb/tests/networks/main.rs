@@ -117,6 +117,7 @@ mod matrix {
             firewalls::the_rule_is_inert_without_moorlb_and_cleanup_removes_it,
             rulesets::the_rule_goes_after_the_specific_ones,
             marks::another_program_uses_the_low_bits,
+            marks::another_program_uses_moorlbs_own_value,
             marks::lxc_guests_are_no_pods,
         ]);
     }

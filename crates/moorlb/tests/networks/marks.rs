@@ -2,7 +2,27 @@
 
 use moorlb_lab::{Finally, Lab, eventually, json};
 
-use crate::scene::{PORT, Scene, TARGET};
+use crate::scene::{PORT, Scene, Sees, TARGET};
+
+pub(crate) fn another_program_uses_moorlbs_own_value(lab: &Lab) {
+    let (scene, node) = (Scene::new(lab), lab.node(0));
+    let _server = lab.outside().serve("peer", TARGET);
+    eventually("the node routes by the tunnel's mark", || node.sh("ip rule").contains("lookup 1089999"));
+    let marking = "meta mark set 0x1000 ct mark set 0x1000";
+    node.nft(&format!(
+        "table inet other {{
+             chain own {{\ntype route hook output priority mangle\n{marking}\n}}
+             chain passing {{\ntype filter hook prerouting priority mangle\n{marking}\n}}
+         }}"
+    ));
+    let _undo = Finally(|| drop(node.nft("delete table inet other")));
+    for address in lab.outside_addresses().both() {
+        eventually("the node and its pod get out", || {
+            node.fetch_tcp((address, TARGET)).and(scene.pod.fetch_tcp((address, TARGET)))
+        });
+    }
+    scene.works(lab.outside(), Sees::Client);
+}
 
 /// As Cilium with a `cluster.id` of 1, it marks what pods send each other, and has a routing rule for its mark.
 pub(crate) fn another_program_uses_the_low_bits(lab: &Lab) {
