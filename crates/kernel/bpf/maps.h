@@ -176,6 +176,8 @@ struct tunnel {
     u32 mark; // has a packet routed as the tunnel's
     u16 port;
     u8 has_raw_links, has_exits; // spare a lookup
+    // Routing rules slow down all of a node's packets, so the agent adds those for replies only once a peer asks.
+    u32 is_asked, is_routed;
     struct address addresses[2];
 };
 

@@ -108,20 +108,27 @@ INLINE int take_piece(struct sk_buff *skb, const struct tunnel *tunnel) {
     return redirect(tunnel->splitter, TO_INGRESS);
 }
 
-INLINE int take_probe(struct sk_buff *skb, u32 from, bool willing, const struct tunnel *tunnel) {
+INLINE bool can_reply(struct tunnel *tunnel) {
+    if (!tunnel->is_routed)
+        tunnel->is_asked = true;
+    return tunnel->is_routed;
+}
+
+INLINE int take_probe(struct sk_buff *skb, u32 from, bool willing, struct tunnel *tunnel) {
     struct tunnel_probe probe;
     if (load_bytes(skb, ETHERNET, &probe, sizeof probe))
         return drop(MALFORMED);
     if (probe.is_answer)
         return note_answer(skb, from, probe.kind);
     probe.is_answer = true;
-    if (!willing || store_bytes(skb, ETHERNET, &probe, sizeof probe, 0) || !address_frame(skb, from, tunnel->node))
+    if (!willing || !can_reply(tunnel) || store_bytes(skb, ETHERNET, &probe, sizeof probe, 0) ||
+        !address_frame(skb, from, tunnel->node))
         return TC_DROP;
     return redirect(tunnel->link, 0);
 }
 
 // Deals with all but a client's packet. For that it returns TC_NEXT, and names the entry node.
-INLINE int unwrap(struct sk_buff *skb, const struct settings *settings, const struct tunnel *tunnel, u32 *entry) {
+INLINE int unwrap(struct sk_buff *skb, const struct settings *settings, struct tunnel *tunnel, u32 *entry) {
     struct envelope envelope, blank = {};
     u32 now = ticks();
     if (has_expired(settings, now))
@@ -142,7 +149,7 @@ INLINE int unwrap(struct sk_buff *skb, const struct settings *settings, const st
     if (skb->protocol == be16(ETHER_PROBE))
         return take_probe(skb, envelope.from, is_attended(settings), tunnel);
     *entry = envelope.from;
-    return TC_NEXT;
+    return can_reply(tunnel) ? TC_NEXT : TC_DROP;
 }
 
 // On an uplink: whether this is a datagram for the tunnel.

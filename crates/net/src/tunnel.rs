@@ -42,6 +42,8 @@ pub struct Tunnel {
     /// Of the largest reply that every entry node can send on.
     pub mtu: u32,
     pub peers: Vec<TunnelPeer>,
+    /// Some peer has no other way here, so replies are routed before any asks.
+    pub is_expected: bool,
     /// The link and the router for replies from the pool addresses that have a return path.
     pub exits: BTreeMap<IpAddr, (u32, IpAddr)>,
 }

@@ -75,15 +75,19 @@ impl Devices {
         Ok(Indexes { link, splitter: self.add(SPLITTER, vec![kind, LinkAttribute::Address(SPLITTER_MAC.into())])? })
     }
 
-    /// Brings the links up and routes to them, where that is not so. Returns why a family cannot be routed.
-    pub(super) fn activate(&mut self, tunnel: &Tunnel, indexes: Indexes) -> io::Result<BTreeMap<Family, io::Error>> {
+    /// Brings the links up, where that is not so.
+    pub(super) fn activate(&mut self, tunnel: &Tunnel, indexes: Indexes) -> io::Result<()> {
         self.bring_up(LINK, tunnel.mtu)?;
         if indexes.splitter != 0 {
             self.bring_up(SPLITTER, SPLITTER_MTU)?;
             self.create_unless_there(Request::NewAddress(splitter_address(indexes.splitter)))?;
         }
-        let route = |family| Some((family, self.route(family, tunnel.mark, indexes.link).err()?));
-        Ok(Family::BOTH.into_iter().filter_map(route).collect())
+        Ok(())
+    }
+
+    /// Routes replies into the link, where that is not so. Returns why a family cannot be routed.
+    pub(super) fn route_replies(&mut self, mark: Mark, link: u32) -> BTreeMap<Family, io::Error> {
+        Family::BOTH.into_iter().filter_map(|family| Some((family, self.route(family, mark, link).err()?))).collect()
     }
 
     /// The routes go with their link.
@@ -136,8 +140,9 @@ impl Devices {
         let mut route = RouteMessageBuilder::<IpAddr>::new().table_id(TABLE);
         route.get_mut().header.address_family = kernel_family(family);
         let route = route.protocol(OWN_PROTOCOL.into()).output_interface(link).build();
-        self.create_unless_there(Request::NewRoute(route))?;
-        self.set_rules(family, &rules(family, mark))
+        // First, because a kernel without policy routing would put the route into its main table.
+        self.set_rules(family, &rules(family, mark))?;
+        self.create_unless_there(Request::NewRoute(route))
     }
 
     /// A network manager may delete rules that it does not know.

@@ -73,7 +73,7 @@ plain_data! {
     struct Counts { packets: u64, bytes: u64, connections: u64 }
     struct TunnelSettings {
         key: [u8; 8], former_key: [u8; 8], former_until: u32, link: u32, splitter: u32, node: u32, mark: u32,
-        port: [u8; 2], has_raw_links: u8, has_exits: u8, addresses: [[u8; 16]; 2],
+        port: [u8; 2], has_raw_links: u8, has_exits: u8, is_asked: u32, is_routed: u32, addresses: [[u8; 16]; 2],
     }
     struct End { address: [u8; 16], key: [u8; 8], room: u32, replies_via: u32, replied: u32, zero: u32 }
     struct Exit { link: u32, family: u32, address: [u8; 16] }

@@ -38,7 +38,7 @@ use self::maps::Maps;
 use self::object::Programs;
 use self::services::{Scope, ServiceMaps};
 use self::tc::Tc;
-use self::tunnel::TunnelMaps;
+use self::tunnel::{Routing, TunnelMaps};
 
 const WRITE: &str = "write the eBPF maps";
 /// How soon the tunnel's routes and rules come back after someone has deleted them.
@@ -169,8 +169,12 @@ impl Steer {
 
     /// Attaches the program again where someone has removed it, also after [`remove`], and retries failed links.
     ///
-    /// While no link has failed or changed and the tunnel is not due, this takes one system call.
+    /// While no link has failed or changed and the tunnel is not due, this takes two system calls.
     pub fn repair(&mut self) -> Result<Outcome, Error> {
+        let routing = self.tunnel.routing().context("read the eBPF maps")?;
+        if routing == Routing::Awaited {
+            self.tunnel_due = Some(Instant::now());
+        }
         let is_due = self.make_tunnel();
         self.attachment.want(self.roles());
         if let Some(present) = self.attachment.survey().context("list the tc filters")? {
@@ -180,7 +184,7 @@ impl Steer {
             self.write_peers()?;
         }
         if is_due {
-            self.activate_tunnel();
+            self.activate_tunnel(routing)?;
         }
         let mut failed_links = self.attachment.failed().clone();
         failed_links.retain(|link, _| self.neighbors.links.contains_key(link));
@@ -210,25 +214,23 @@ impl Steer {
     }
 
     /// A link that is up without the program would let anything in.
-    fn activate_tunnel(&mut self) {
+    fn activate_tunnel(&mut self, routing: Routing) -> Result<(), Error> {
         let Indexes { link, splitter } = self.indexes;
-        let unattached = [link, splitter].iter().find_map(|index| self.attachment.failed().get(index));
-        match (self.neighbors.tunnel.as_ref().filter(|_| link != 0), unattached) {
-            (None, _) => {}
-            (Some(_), Some(cause)) => drop(self.tunnel_faults.insert(None, format!("on {LINK}: {cause}"))),
-            (Some(tunnel), None) => match self.devices.activate(tunnel, self.indexes) {
-                Ok(unrouted) => {
-                    let fault =
-                        |(family, error)| (Some(family), format!("{family} cannot be routed by {LINK}: {error}"));
-                    self.tunnel_faults.extend(unrouted.into_iter().map(fault));
+        if let Some(tunnel) = self.neighbors.tunnel.as_ref().filter(|_| link != 0) {
+            if let Some(cause) = [link, splitter].iter().find_map(|index| self.attachment.failed().get(index)) {
+                self.tunnel_faults.insert(None, format!("on {LINK}: {cause}"));
+            } else if let Err(error) = self.devices.activate(tunnel, self.indexes) {
+                self.tunnel_faults.insert(None, format!("cannot bring {LINK} up on UDP/{}: {error}", tunnel.port));
+            } else if tunnel.is_expected || routing != Routing::Unasked {
+                for (family, error) in self.devices.route_replies(tunnel.mark, link) {
+                    self.tunnel_faults.insert(Some(family), format!("{family} cannot be routed by {LINK}: {error}"));
                 }
-                Err(error) => {
-                    self.tunnel_faults.insert(None, format!("cannot bring {LINK} up on UDP/{}: {error}", tunnel.port));
-                }
-            },
+                self.tunnel.confirm_routing().context(WRITE)?;
+            }
         }
         let is_wanted = self.neighbors.tunnel.is_some() || !self.tunnel_faults.is_empty();
         self.tunnel_due = is_wanted.then(|| Instant::now() + TUNNEL_REFRESH);
+        Ok(())
     }
 
     fn roles(&self) -> BTreeMap<u32, Role> {

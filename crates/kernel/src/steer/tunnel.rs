@@ -17,6 +17,14 @@ const FORMER_KEY_SECONDS: u64 = 120;
 /// In the order of the program's counters.
 const DROPS: [&str; 4] = ["TunnelWrongKey", "TunnelMalformed", "TunnelNotServed", "TunnelNoRoute"];
 
+/// Of replies into the tunnel.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Routing {
+    Unasked,
+    Awaited,
+    InPlace,
+}
+
 pub(super) struct TunnelMaps {
     pub(super) settings: Array<MapData, TunnelSettings>,
     ends: Mirror<u32, End>,
@@ -70,10 +78,24 @@ impl TunnelMaps {
             addresses: [[0; 16]; 2],
             ..old
         };
-        if let Some(tunnel) = tunnel {
-            open(&mut new, tunnel);
+        match tunnel {
+            Some(tunnel) => open(&mut new, tunnel),
+            None => (new.is_asked, new.is_routed) = (0, 0),
         }
         if new == old { Ok(()) } else { self.settings.set(0, new, 0) }
+    }
+
+    pub(super) fn routing(&self) -> Result<Routing, MapError> {
+        Ok(match self.settings.get(&0, 0)? {
+            TunnelSettings { is_routed: 1.., .. } => Routing::InPlace,
+            TunnelSettings { is_asked: 1.., .. } => Routing::Awaited,
+            _ => Routing::Unasked,
+        })
+    }
+
+    /// From now on the program answers probes and takes clients' packets.
+    pub(super) fn confirm_routing(&mut self) -> Result<(), MapError> {
+        self.settings.set(0, TunnelSettings { is_routed: 1, ..self.settings.get(&0, 0)? }, 0)
     }
 
     pub(super) fn dropped(&self) -> BTreeMap<&'static str, u64> {

@@ -5,7 +5,8 @@ use moorlb_lab::{Finally, Lab, eventually, json};
 use crate::scene::{PORT, Scene, Sees, TARGET};
 
 pub(crate) fn another_program_uses_moorlbs_own_value(lab: &Lab) {
-    let (scene, node) = (Scene::new(lab), lab.node(0));
+    let scene = Scene::with(lab, |service| service.tcp(PORT, TARGET).annotate("moorlb.io/forwarding", "tunnel"));
+    let node = lab.node(0);
     let _server = lab.outside().serve("peer", TARGET);
     eventually("the node routes by the tunnel's mark", || node.sh("ip rule").contains("lookup 1089999"));
     let marking = "meta mark set 0x1000 ct mark set 0x1000";

@@ -47,6 +47,7 @@ fn open(scene: &Scene) -> Vec<Connection> {
 pub(crate) fn a_plain_lan(lab: &Lab) {
     is_direct(&Scene::new(lab));
     assert!(!lab.node(0).nft("list table ip moorlb").contains("mark_forward"), "no firewall asks for the mark");
+    assert!(!lab.node(0).sh("ip rule").contains("moorlb0"), "no peer has asked for the tunnel");
 }
 
 pub(crate) fn guests_behind_their_hypervisors_firewalls(lab: &Lab) {

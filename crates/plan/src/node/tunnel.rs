@@ -102,6 +102,7 @@ pub(super) fn of(
         addresses: Family::BOTH.into_iter().filter_map(address).collect(),
         mtu,
         peers,
+        is_expected: pairs.iter().any(|(other, _)| other.has_vpn || !are_neighbors(own, other)),
         exits: exits.collect(),
     })
 }
@@ -113,9 +114,13 @@ const LEAST_MTU: u32 = 1280;
 ///
 /// That is a node on the same subnet, where the network admits the same source addresses. `None` is this node.
 fn stand_in(own: &Host, dead: &Host, pairs: &[(&Host, Pair<'_>)]) -> Option<NodeId> {
-    let is_beside = |host: &Host| dead.uplinks().iter().any(|link| link.neighbor_among(host.uplinks()).is_some());
+    let is_beside = |host: &Host| are_neighbors(dead, host);
     let is_fit = |(host, pair): &&(&Host, Pair<'_>)| {
         !own.unreachable.contains(&host.id) && pair.verdict().is_none_or(Verdict::carries_handshakes) && is_beside(host)
     };
     pairs.iter().find(is_fit).filter(|_| !is_beside(own)).map(|(host, _)| host.id)
+}
+
+fn are_neighbors(one: &Host, other: &Host) -> bool {
+    one.uplinks().iter().any(|link| link.neighbor_among(other.uplinks()).is_some())
 }

@@ -152,7 +152,7 @@ pub(super) fn the_port_can_be_set_and_cleanup_leaves_nothing(lab: &Lab) {
     let _firewall = lab.filter_frames("provider", "udp dport 7475 drop");
     reaches(lab, &says(&web, 6, TUNNEL), &pods);
 
-    let node = lab.node(0);
+    let node = lab.node(1);
     let traces = || node.sh("ip link; ip rule; ip -6 rule; ip route show table all; ip -6 route show table all");
     node.ip("rule delete priority 1088\nlink delete moorlb0");
     eventually("what was deleted is back", || traces().matches("lookup 1089999").count() == 2);
