@@ -100,8 +100,8 @@ pub(super) fn a_forward_hook_rule_still_blocks(lab: &Lab) {
     }
 }
 
-pub(super) fn large_replies_and_datagrams_get_through(lab: &Lab) {
-    let (targets, pods) = both_kinds(lab);
+/// The router's errors have to find the pod.
+pub(super) fn replies_learn_of_a_narrow_way(lab: &Lab, targets: &[SocketAddr], pod: &Pod) {
     let link = lab.outside_lan().link(lab.router()).interface;
     let routes =
         |verb| lab.outside_addresses().both().map(|to| format!("route {verb} {to} dev {link} mtu lock 1300\n"));
@@ -109,10 +109,16 @@ pub(super) fn large_replies_and_datagrams_get_through(lab: &Lab) {
     let _restore = Finally(|| drop(lab.router().ip(&routes("delete").concat())));
     for target in targets {
         // Otherwise only the first reply would need the router's error to find the pod.
-        pods[0].sh("ip -4 route flush cache; ip -6 route flush cache");
-        let connection = lab.outside().dial(target).timeout(TIMEOUT).tcp().unwrap();
+        pod.sh("ip -4 route flush cache; ip -6 route flush cache");
+        let connection = lab.outside().dial(*target).timeout(TIMEOUT).tcp().unwrap();
         assert_eq!(connection.echo(20_000), Ok(()), "{target}");
+    }
+}
 
+pub(super) fn large_replies_and_datagrams_get_through(lab: &Lab) {
+    let (targets, pods) = both_kinds(lab);
+    replies_learn_of_a_narrow_way(lab, &targets, &pods[0]);
+    for target in targets {
         // The first datagram may be spent on learning the pod network's MTU.
         let flow = lab.client().dial(target).timeout(Duration::from_millis(300)).udp().unwrap();
         let answer = eventually(&format!("3,000 bytes cross {target}"), || flow.echo(3000));

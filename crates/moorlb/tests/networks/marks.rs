@@ -9,7 +9,8 @@ pub(crate) fn another_program_uses_moorlbs_own_value(lab: &Lab) {
     let node = lab.node(0);
     let _server = lab.outside().serve("peer", TARGET);
     eventually("the node routes by the tunnel's mark", || node.sh("ip rule").contains("lookup 1089999"));
-    let marking = "meta mark set 0x1000 ct mark set 0x1000";
+    // As multi-WAN scripts and wg-quick do, it also gives each packet that comes in the mark of its connection.
+    let marking = "iifname != moorlb0 ct state new ct mark set 0x1000\nmeta mark set ct mark";
     node.nft(&format!(
         "table inet other {{
              chain own {{\ntype route hook output priority mangle\n{marking}\n}}

@@ -95,6 +95,8 @@ pub(super) fn of(
     let exits =
         return_paths.iter().flat_map(|path| path.addresses.iter().map(|vip| (*vip, (path.link.index, path.gateway))));
     let address = |family| own.node.internal.iter().copied().find(|address| Family::of(*address) == family);
+    let is_apart =
+        |other: &Host| [own, other].iter().all(|host| !host.uplinks().is_empty()) && !are_neighbors(own, other);
     Some(Tunnel {
         port: facts.port,
         mark: facts.marks.for_tunnel(),
@@ -102,7 +104,7 @@ pub(super) fn of(
         addresses: Family::BOTH.into_iter().filter_map(address).collect(),
         mtu,
         peers,
-        is_expected: pairs.iter().any(|(other, _)| other.has_vpn || !are_neighbors(own, other)),
+        is_expected: pairs.iter().any(|(other, _)| other.has_vpn || is_apart(other)),
         exits: exits.collect(),
     })
 }

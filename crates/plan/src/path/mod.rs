@@ -230,8 +230,11 @@ impl<'a> Arrival<'a> {
     /// Whether the Service would use the tunnel to `target`, if probes allowed. Clients on a VPN link have no other way.
     pub(crate) fn needs_tunnel(&self, target: &'a str) -> bool {
         let target = Some(target);
-        let is_all_direct =
-            || self.choose(target).path == Some(Path::Direct) && self.exception(target).is_none() && !self.host.has_vpn;
+        // A probe has the other node add routing rules, so none is sent while direct return may yet do.
+        let is_all_direct = || {
+            let is_direct = matches!(self.reaches_directly(target), Ok(()) | Err(Obstacle::Probing));
+            is_direct && self.policy.allows(Path::Direct) && self.exception(target).is_none() && !self.host.has_vpn
+        };
         self.policy.allows(Path::Tunnel) && !is_all_direct() && self.tunnel_to(target).is_ok()
     }
 

@@ -80,6 +80,24 @@ pub(crate) fn only_a_key_opens_it_and_only_to_a_service(lab: &Lab) {
     });
     assert_eq!([pods[0].server(), &on_the_node, &bystander].map(|server| server.datagrams()), [0; 3]);
     opens(lab, &pods[0], key);
+
+    // Without the program, not even a frame for the link's own MAC or for everyone gets through.
+    let agent = lab.agent(home);
+    agent.pause();
+    let _resume = Finally(|| agent.resume());
+    home.sh("tc qdisc delete dev moorlb0 clsact; ip link set moorlb0 address 02:00:00:00:00:01");
+    home.sysctl("ipv4/conf/moorlb0/rp_filter", "2");
+    let untranslated = || {
+        let listing = home.try_sh("nft --json list counter ip moorlb TunnelUntranslated").json();
+        listing["nftables"][1]["counter"]["packets"].as_u64().unwrap()
+    };
+    let (before, counted) = (pods[0].server().datagrams(), untranslated());
+    for mac in [[0; 6], [2, 0, 0, 0, 0, 1], [0xff; 6]] {
+        let packet = wrap(key, from, (FORGED.0, 4001).into(), service);
+        send(lab, home, &[&VXLAN[..], &mac, &[2, 0, 0, 0, 0, 2], &packet[20..]].concat());
+    }
+    eventually("the last two are counted", || untranslated() >= counted + 2);
+    assert_eq!(pods[0].server().datagrams(), before);
 }
 
 pub(crate) fn the_secret_changes_under_traffic(lab: &Lab) {

@@ -54,18 +54,9 @@ pub(crate) fn ipv4_passes_between_nodes_that_share_only_ipv6(lab: &Lab) {
     every_size_passes(lab, &targets);
 }
 
-/// The router's error has to find the pod through the tunnel.
 pub(crate) fn a_narrow_way_to_the_client_is_learnt(lab: &Lab) {
     let (targets, pod) = both_kinds(lab);
-    let link = lab.outside_lan().link(lab.router()).interface;
-    let routes =
-        |verb| lab.outside_addresses().both().map(|to| format!("route {verb} {to} dev {link} mtu lock 1300\n"));
-    lab.router().ip(&routes("add").concat());
-    let _restore = Finally(|| drop(lab.router().ip(&routes("delete").concat())));
-    for target in targets {
-        pod.sh("ip -4 route flush cache; ip -6 route flush cache");
-        assert_eq!(lab.outside().dial(target).timeout(TIMEOUT).tcp().unwrap().echo(20_000), Ok(()), "{target}");
-    }
+    paths::replies_learn_of_a_narrow_way(lab, &targets, &pod);
 }
 
 pub(crate) fn a_network_that_drops_large_packets_or_fragments_is_named(lab: &Lab) {

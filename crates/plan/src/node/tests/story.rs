@@ -100,9 +100,12 @@ impl Story {
             },
             ..Observations::default()
         };
-        let unprobed = planned(&self.snapshot, node, &observations);
         let verdict = |path: &PathId| self.tunnel_shows.filter(|_| path.is_tunnel()).unwrap_or(self.probes_show);
-        observations.verdicts = unprobed.probes().keys().map(|path| (path.clone(), verdict(path))).collect();
+        // First the direct paths, then the tunnels that their verdicts call for.
+        for _ in 0..2 {
+            let plan = planned(&self.snapshot, node, &observations);
+            observations.verdicts = plan.probes().keys().map(|path| (path.clone(), verdict(path))).collect();
+        }
         planned(&self.snapshot, node, &observations)
     }
 
