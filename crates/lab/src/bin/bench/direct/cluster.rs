@@ -24,12 +24,12 @@ const SLOW: Duration = Duration::from_secs(900);
 pub(super) enum Path {
     Limit,
     Direct,
-    Tunnel,
     Nat,
     Nftables,
     Iptables,
     Klipper,
     Bare,
+    Tunnel,
 }
 
 pub(super) struct Route<'a> {
@@ -43,12 +43,16 @@ pub(super) struct Cluster {
     pods: [Pod; 2],
     sinks: [Sink; 2],
     proxies: [Daemon; 2],
+    paths: &'static [Path],
     lab: Lab,
 }
 
 impl Path {
+    /// In the order of their numbers.
     pub(super) const ALL: [Self; 8] =
-        [Self::Limit, Self::Direct, Self::Tunnel, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare];
+        [Self::Limit, Self::Direct, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare, Self::Tunnel];
+    /// A node that uses the tunnel has routing rules, which make its other paths dearer too.
+    pub(super) const WITHOUT_TUNNEL: &[Self] = Self::ALL.split_at(Self::Tunnel as usize).0;
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -69,7 +73,7 @@ impl Path {
 }
 
 impl Cluster {
-    pub(super) fn start(options: &Options, network: PodNetwork) -> Self {
+    pub(super) fn start(options: &Options, network: PodNetwork, paths: &'static [Path]) -> Self {
         let lab = Lab::builder(&options.moorlb).nodes(5).pod_network(network).start();
         lab.start_controller(&[]);
         (0..2).for_each(|node| drop(lab.start_agent(lab.node(node), &[])));
@@ -78,10 +82,12 @@ impl Cluster {
         let sinks = pods.each_ref().map(|pod| pod.enter(|| Sink::bind(SINK_PORT)).expect("the pod's port is free"));
 
         let direct = service(&lab, "direct", "ours", DIRECT_PORT).annotate("moorlb.io/pool", "nodes").apply();
-        let [_, tunnel] = [("nat", NAT_PORT), ("tunnel", TUNNEL_PORT)].map(|(mode, port)| {
+        let asking = |mode, port| {
             let service = service(&lab, mode, "ours", port).annotate("moorlb.io/pool", "nodes");
             service.annotate("moorlb.io/forwarding", mode).apply()
-        });
+        };
+        asking("nat", NAT_PORT);
+        let tunnel = paths.contains(&Path::Tunnel).then(|| (asking("tunnel", TUNNEL_PORT), "Forwarding is tunnel:"));
         let proxied = proxied(&lab, "proxied", DIRECT_PORT, SINK_PORT);
         klipper(&lab, &proxied);
         let via = |to: IpAddr, node: usize| format!("route add {to} via {}\n", lab.node(node).addresses().v4);
@@ -97,11 +103,11 @@ impl Cluster {
 
         let proxies = [(2, KubeProxy::Iptables), (3, KubeProxy::Nftables)]
             .map(|(node, mode)| kube_proxy::start(&lab, node, mode));
-        for (service, words) in [(direct, "Forwarding is direct:"), (tunnel, "Forwarding is tunnel:")] {
+        for (service, words) in tunnel.into_iter().chain([(direct, "Forwarding is direct:")]) {
             service.wait_for_addresses(2);
             service.wait_for_condition(words, |condition| condition.message.contains(words));
         }
-        let cluster = Self { pods, sinks, proxies, lab };
+        let cluster = Self { pods, sinks, proxies, paths, lab };
         cluster.settle(9020);
         cluster
     }
@@ -150,7 +156,7 @@ impl Cluster {
             Route { path, target, sink: &self.sinks[pod] }
         });
         self.proxies.iter().for_each(Daemon::pause);
-        let result = self.lab.client().enter(|| work(&routes));
+        let result = self.lab.client().enter(|| work(&routes[..self.paths.len()]));
         self.proxies.iter().for_each(Daemon::resume);
         result
     }

@@ -29,7 +29,7 @@ struct Costs {
 
 pub(crate) fn run(options: &Options) {
     let (rounds, crowd) = if options.quick { (60, 200) } else { (200, 5000) };
-    let cluster = Cluster::start(options, PodNetwork::Routed);
+    let cluster = Cluster::start(options, PodNetwork::Routed, Path::WITHOUT_TUNNEL);
     let few = Costs::measure(&cluster, 1, rounds);
     let start = Instant::now();
     cluster.crowd(crowd);
@@ -62,7 +62,8 @@ pub(crate) fn run(options: &Options) {
 pub(crate) fn run_tunnel(options: &Options) {
     for (network, name) in [(PodNetwork::Overlay, "VXLAN"), (PodNetwork::Routed, "routed")] {
         println!("On a {name} pod network:\n");
-        let costs = Costs::measure(&Cluster::start(options, network), 1, if options.quick { 60 } else { 200 });
+        let costs =
+            Costs::measure(&Cluster::start(options, network, &Path::ALL), 1, if options.quick { 60 } else { 200 });
         let cost = costs.of_kube_proxy(Load::Connections, Path::Tunnel);
         let [down, up] = [Load::Download, Load::Upload].map(|load| 1.0 / costs.of_kube_proxy(load, Path::Tunnel));
         println!(
@@ -132,7 +133,7 @@ impl Costs {
             "packets/s",
         ];
         let mut table = Table::new(&headings);
-        for path in Path::ALL {
+        for path in Path::ALL.into_iter().take(self.rounds[0].len()) {
             let rate = |load| 1.0 / self.seconds(load, path);
             table.row(&[
                 &path.name(),
