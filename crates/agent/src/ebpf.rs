@@ -1,6 +1,7 @@
 //! The eBPF program's life: loading it, probing with it, and doing without it.
 //!
-//! Whatever goes wrong here costs only the direct path and the tunnel. The program is taken off, and nftables forwards alone.
+//! Whatever goes wrong here costs only the direct path and the tunnel.
+//! The program is taken off, and nftables forwards alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

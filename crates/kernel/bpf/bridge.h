@@ -1,8 +1,9 @@
 // For an uplink that is a bridge. With br_netfilter, a bridge translates a packet before tc on the bridge sees it, and
 // then cannot send it back out of the port that it came by.
 //
-// So this program, on the bridge's ports, lifts the Services' packets straight to the bridge's own link. It does the same
-// for other nodes' packets, among which are probes and the replies of the nat path. Frames for other MACs pass untouched.
+// So this program, on the bridge's ports, lifts the Services' packets straight to the bridge's own link. It does the
+// same for other nodes' packets, among which are probes and the replies of the nat path.
+// Frames for other MACs pass untouched.
 #pragma once
 #include "fragments.h"
 #include "visit.h"

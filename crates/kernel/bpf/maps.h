@@ -12,7 +12,8 @@
 #define TICK_SHIFT 27
 #define SECONDS(count) ((u32)((count) * 1000000000ull >> TICK_SHIFT))
 
-// Where a flow goes: one of these, or another node's id. With its lowest bit flipped, an id stands for the tunnel there.
+// Where a flow goes: one of these, or another node's id.
+// With its lowest bit flipped, an id stands for the tunnel there.
 enum {
     NOWHERE,
     LOCAL,    // to a pod on this node

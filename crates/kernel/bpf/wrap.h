@@ -77,7 +77,8 @@ INLINE int wrap(struct sk_buff *skb, u32 to, u32 from, u32 size, const struct en
     }
     // The outer packet would be routed back here.
     skb->mark = 0;
-    return store_bytes(skb, 0, &envelope, 12, 0) || set_tunnel_key(skb, &outer, sizeof outer, flags) ? TC_DROP : TC_NEXT;
+    bool failed = store_bytes(skb, 0, &envelope, 12, 0) || set_tunnel_key(skb, &outer, sizeof outer, flags);
+    return failed ? TC_DROP : TC_NEXT;
 }
 
 // The node that is to send a reply on: the one by which the flow's last packet entered, or its stand-in.

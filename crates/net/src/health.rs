@@ -77,7 +77,8 @@ pub struct Probe {
     pub serial: u16,
 }
 
-/// From `Datagram` to `Fragment`, they and their answers have a source address that is not their sender's, as in direct return.
+/// From `Datagram` to `Fragment`, they and their answers have a source address that is not their sender's, as
+/// in direct return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     /// The control: a datagram between the nodes' own addresses.

@@ -171,7 +171,8 @@ impl<'a> Summary<'a> {
             (Mode::Tunnel, true) if tunnelled.is_empty() => format!("Forwarding is tunnel: {SEES_CLIENT}."),
             (_, true) if tunnelled.is_empty() => format!("Forwarding is direct: {SEES_CLIENT}."),
             (_, true) => format!(
-                "Forwarding is {keeping}: {SEES_CLIENT}. The tunnel is taken where direct return does not work. {tunnelled}"
+                "Forwarding is {keeping}: {SEES_CLIENT}. The tunnel is taken where direct return does not work. \
+                 {tunnelled}"
             ),
         }
     }

@@ -316,7 +316,8 @@ fn needs_egress_hook(services: &[(ServiceId, Option<&ServiceRules>)]) -> bool {
     services.iter().filter_map(|(_, rules)| *rules).any(image::needs_egress_hook)
 }
 
-/// Removes the tunnel, and detaches the program from every link, which frees it and its maps. Returns how many links had it.
+/// Removes the tunnel, and detaches the program from every link, which frees it and its maps.
+/// Returns how many links had it.
 pub fn remove() -> Result<usize, Error> {
     Devices::open().and_then(|mut devices| devices.remove()).context("remove the tunnel")?;
     let mut tc = Tc::open().context("open a netlink socket")?;

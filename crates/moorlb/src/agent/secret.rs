@@ -1,4 +1,5 @@
-//! The secret behind the heartbeats and the tunnel: from its Secret, or from the state directory while the API server is away.
+//! The secret behind the heartbeats and the tunnel: from its Secret, or from the state directory while the
+//! API server is away.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

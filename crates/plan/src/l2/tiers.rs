@@ -67,7 +67,8 @@ fn candidates(requirements: &Requirements<'_>, policy: Policy<'_>) -> Arc<[Candi
             path.is_some_and(Path::is_hand_over) || [obstacle, next_obstacle].contains(&Some(Obstacle::Probing))
         })
     };
-    // Without a tunnel a VPN's client is routed to the holder, which cannot hand over what it gets from that link or from a node.
+    // Without a tunnel a VPN's client is routed to the holder, which cannot hand over what it gets from that
+    // link or from a node.
     let needs_own_pod = view.topology.hosts().any(|host| host.has_vpn);
     let candidate = |host: &Host| {
         let node = &host.node;

@@ -153,7 +153,8 @@ impl Observations {
         }
     }
 
-    /// The links that the Services' traffic mostly comes in by. Ethernet is first, and there the one with the node's address.
+    /// The links that the Services' traffic mostly comes in by.
+    /// Ethernet is first, and there the one with the node's address.
     fn uplinks(&self, index: &Index, node: &Node) -> Vec<&Link> {
         let faces_a_vip = |link: &&Link| {
             let mut vips = link.addresses.iter().flat_map(|subnet| index.vips_in(*subnet));

@@ -227,7 +227,8 @@ impl<'a> Arrival<'a> {
         })
     }
 
-    /// Whether the Service would use the tunnel to `target`, if probes allowed. Clients on a VPN link have no other way.
+    /// Whether the Service would use the tunnel to `target`, if probes allowed.
+    /// Clients on a VPN link have no other way.
     pub(crate) fn needs_tunnel(&self, target: &'a str) -> bool {
         let target = Some(target);
         // A probe has the other node add routing rules, so none is sent while direct return may yet do.

@@ -13,7 +13,8 @@ use crate::path::{Arrival, Need, Policy};
 use crate::topology::Host;
 use crate::view::View;
 
-/// The direct ones and the tunnels. A pod that is not ready yet counts, so that its path is known by the time that it is.
+/// The direct ones and the tunnels.
+/// A pod that is not ready yet counts, so that its path is known by the time that it is.
 pub(super) fn of(view: &View<'_>, host: &Host, service: &Service, policy: Policy<'_>, plan: &ServicePlan) -> Vec<Need> {
     let Some(assignment) = service.assignment().filter(|_| policy.hands_over) else { return Vec::new() };
     let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
