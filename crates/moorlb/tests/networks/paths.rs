@@ -25,6 +25,14 @@ fn stays_direct(scene: &Scene) {
     });
 }
 
+/// The warning goes once the client that it names has been taken, so that client has to keep calling.
+fn is_direct_again(scene: &Scene) {
+    eventually("the warning is gone", || {
+        scene.works(scene.lab.outside(), Sees::Client);
+        scene.services().iter().all(|service| service.condition().message.contains(DIRECT))
+    });
+}
+
 fn is_tunnel_because(scene: &Scene, cause: &str) {
     scene.says("The tunnel is taken where direct return does not work.");
     takes_a_detour(scene, cause, Sees::Client);
@@ -125,8 +133,7 @@ pub(crate) fn the_pods_node_routes_to_the_client_by_another_link(lab: &Lab) {
     scene.says(&format!("node1 has no route by eth0 to some clients, such as {}", lab.outside_addresses().v4));
     eventually("they are counted", || lab.agent_metric(lab.node(0), "moorlb_direct_unroutable_flows_total", "") > 0.0);
     drop(link);
-    scene.works(lab.outside(), Sees::Client);
-    scene.says(DIRECT);
+    is_direct_again(&scene);
 }
 
 /// Replies from a pool address go by that address's link all the same.
@@ -138,8 +145,7 @@ pub(crate) fn the_pods_node_has_its_default_route_on_another_link(lab: &Lab) {
     scene.web.wait_for_condition("says why", |condition| condition.message.contains("node1 has no route by eth0"));
     assert!(scene.vip.condition().message.ends_with(DIRECT), "{:?}", scene.vip.condition());
     drop(link);
-    scene.works(lab.outside(), Sees::Client);
-    scene.says(DIRECT);
+    is_direct_again(&scene);
 }
 
 pub(crate) fn two_links_in_one_subnet(lab: &Lab) {
