@@ -9,7 +9,7 @@ use moorlb_net::tunnel::{Secret, Tunnel, TunnelPeer};
 use moorlb_net::{Family, NodeId, ReturnPath};
 
 use crate::path::Need;
-use crate::path::tunnel::{Pair, end_of};
+use crate::path::tunnel::{Pair, address_of, end_of};
 use crate::topology::{Host, Topology};
 
 /// What only the node's own agent knows of the tunnel.
@@ -94,14 +94,13 @@ pub(super) fn of(
     }
     let exits =
         return_paths.iter().flat_map(|path| path.addresses.iter().map(|vip| (*vip, (path.link.index, path.gateway))));
-    let address = |family| own.node.internal.iter().copied().find(|address| Family::of(*address) == family);
     let is_apart =
         |other: &Host| [own, other].iter().all(|host| !host.uplinks().is_empty()) && !are_neighbors(own, other);
     Some(Tunnel {
         port: facts.port,
         mark: facts.marks.for_tunnel(),
         key: secret.key_of(own.name()),
-        addresses: Family::BOTH.into_iter().filter_map(address).collect(),
+        addresses: Family::BOTH.into_iter().filter_map(|family| address_of(own, family)).collect(),
         mtu,
         peers,
         is_expected: pairs.iter().any(|(other, _)| other.has_vpn || is_apart(other)),

@@ -24,8 +24,7 @@ impl<'a> Pair<'a> {
             return Err(Obstacle::TunnelPorts(own.port, theirs.port));
         }
         // IPv4 takes less room, and its routers fragment.
-        let address = |host: &Host, family| host.node.internal.iter().copied().find(|own| Family::of(*own) == family);
-        let address = Family::BOTH.into_iter().find_map(|family| address(near, family).and(address(far, family)));
+        let address = Family::BOTH.into_iter().find_map(|family| address_of(near, family).and(address_of(far, family)));
         Ok(Self { near: (near, own), far: (far, theirs), address: address.ok_or(Obstacle::NoCommonFamily)? })
     }
 
@@ -69,4 +68,9 @@ impl<'a> Pair<'a> {
 pub(crate) fn end_of(host: &Host) -> Result<&TunnelEnd, Obstacle<'_>> {
     let end = steering_of(host)?.tunnel.as_ref().ok_or(Obstacle::OldAgent(host.name()))?;
     end.problem.as_deref().map_or(Ok(end), |problem| Err(Obstacle::NoTunnel(host.name(), problem)))
+}
+
+/// Where a node's peers send to, in this family.
+pub(crate) fn address_of(host: &Host, family: Family) -> Option<IpAddr> {
+    host.node.internal.iter().copied().find(|own| Family::of(*own) == family)
 }
