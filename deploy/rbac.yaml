@@ -37,6 +37,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [moorlb-controller], verbs: [get, update]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [moorlb-key], verbs: [get]}
+  # Who has had each address.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [moorlb-addresses], verbs: [get, list, watch, create, patch]}
   # The order that `moorlb uninstall` gives.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [moorlb-uninstall], verbs: [get, list, watch]}
 ---

@@ -28,14 +28,20 @@ readonly LAB_PACKAGES=(
     ca-certificates clang conntrack curl etcd-server gcc iproute2 iptables iputils-ping kmod libc6-dev llvm nftables
     util-linux
 )
-readonly TEST_PACKAGES=(bird2 ethtool frr haproxy keepalived libnginx-mod-stream nginx prometheus python3 shellcheck tcpdump)
+readonly TEST_PACKAGES=(
+    bird2 dnsmasq-base ethtool frr haproxy kea-dhcp4-server keepalived libnginx-mod-stream nginx prometheus python3 radvd
+    shellcheck tcpdump
+)
 # For the lab with real kubelets.
 readonly NODE_PACKAGES=(containernetworking-plugins netbase socat)
 # For stock kernels as guests, and to fetch them.
 readonly GUEST_PACKAGES=(cpio debian-archive-keyring ipset qemu-system-x86 xz-utils)
 readonly IMAGE_PACKAGES=(binutils ca-certificates clang curl gcc libc6-dev netbase nftables)
 # PACKAGE:UNIT. The lab runs these inside its namespaces; the machine itself should not.
-readonly SERVICES=(bird2:bird containerd:containerd etcd-server:etcd frr:frr haproxy:haproxy keepalived:keepalived nginx:nginx prometheus:prometheus)
+readonly SERVICES=(
+    bird2:bird containerd:containerd etcd-server:etcd frr:frr haproxy:haproxy kea-dhcp4-server:kea-dhcp4-server
+    keepalived:keepalived nginx:nginx prometheus:prometheus radvd:radvd
+)
 
 export PATH="$CACHE/bin:${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin"
 

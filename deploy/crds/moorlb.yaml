@@ -368,11 +368,58 @@ spec:
                 default: true
                 description: Whether Services that ask for nothing get addresses from this pool.
                 type: boolean
+              dhcp:
+                description: "Leases each Service's IPv4 address from the LAN's DHCP server. Write it as `dhcp: {}`, without addresses."
+                nullable: true
+                type: object
+              hostAddresses:
+                description: "Only in the pool named nodes: Services also answer on each address of a node that lies in these CIDRs."
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 64
+                type: array
               ignoreExcludeLabel:
                 description: >-
                   Also uses nodes labelled
                   node.kubernetes.io/exclude-from-external-load-balancers.
                 type: boolean
+              interfaces:
+                description: |-
+                  Only in the pool named nodes: Services answer on the addresses of these links, instead of each node's
+                  InternalIP and ExternalIP.
+                items:
+                  maxLength: 15
+                  minLength: 1
+                  type: string
+                maxItems: 64
+                type: array
+              linkPrefix:
+                description: >-
+                  IPv6 addresses within whichever prefix the nodes' link has. They follow when
+                  the router announces another.
+                nullable: true
+                properties:
+                  suffixes:
+                    description: >-
+                      The last 64 bits of the addresses, as single addresses, ranges (::100-::1ff)
+                      and CIDRs.
+                    items:
+                      maxLength: 128
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                  within:
+                    description: >-
+                      A CIDR that chooses among the link's prefixes. The default is a global one, if
+                      the link has any.
+                    maxLength: 128
+                    nullable: true
+                    type: string
+                required:
+                - suffixes
+                type: object
               namespaceSelectors:
                 description: Admits the namespaces that match any of these, besides those in namespaces.
                 items:
@@ -570,6 +617,10 @@ spec:
                     format: int64
                     type: integer
                 type: object
+              prefix:
+                description: "With linkPrefix: the prefix that the addresses have now."
+                nullable: true
+                type: string
               used:
                 default: 0
                 description: Addresses in use, of both families. A shared address counts once.
@@ -581,10 +632,28 @@ spec:
         title: AddressPool
         type: object
         x-kubernetes-validations:
-        - message: spec.addresses needs at least one address, range or CIDR
+        - message: >-
+            spec.addresses needs at least one address, range or CIDR, unless there is
+            spec.dhcp or spec.linkPrefix
           rule: >-
-            self.metadata.name == 'nodes' || (has(self.spec.addresses) &&
-            size(self.spec.addresses) > 0)
+            self.metadata.name == 'nodes' || has(self.spec.dhcp) ||
+            has(self.spec.linkPrefix) || (has(self.spec.addresses) && size(self.spec.addresses) > 0)
+        - message: "spec.dhcp and spec.linkPrefix need a pool of their own: remove spec.addresses, and do not name it nodes"
+          rule: "!(has(self.spec.dhcp) || has(self.spec.linkPrefix)) || (self.metadata.name != 'nodes' && !has(self.spec.addresses))"
+        - message: "addresses from spec.dhcp and spec.linkPrefix belong to a link: leave only l2 in spec.announce"
+          rule: "!(has(self.spec.dhcp) || has(self.spec.linkPrefix)) || !has(self.spec.announce) || self.spec.announce.all(entry, has(entry.l2))"
+        - message: >-
+            only the pool named nodes has spec.hostAddresses and spec.interfaces; another
+            names its links in spec.announce[].l2.interfaces
+          rule: >-
+            self.metadata.name == 'nodes' || !(has(self.spec.hostAddresses) ||
+            has(self.spec.interfaces))
+        - messageExpression: "'spec.addresses: \"%s\" is no address, range or CIDR; write it like 192.0.2.7, 192.0.2.240-192.0.2.250 or 2001:db8::/120'.format([self.spec.addresses.filter(entry, !entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$'))[0]])"
+          rule: "!has(self.spec.addresses) || self.spec.addresses.all(entry, entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$')) || (has(self.status) && has(self.status.conditions) && self.status.conditions.exists(one, one.reason == 'InvalidAddresses'))"
+        - messageExpression: "'spec.hostAddresses: \"%s\" is no address, range or CIDR; write it like 192.0.2.7, 192.0.2.240-192.0.2.250 or 2001:db8::/120'.format([self.spec.hostAddresses.filter(entry, !entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$'))[0]])"
+          rule: "!has(self.spec.hostAddresses) || self.spec.hostAddresses.all(entry, entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$')) || (has(self.status) && has(self.status.conditions) && self.status.conditions.exists(one, one.reason == 'InvalidAddresses'))"
+        - messageExpression: "'spec.linkPrefix.suffixes: \"%s\" is no address, range or CIDR; write it like 192.0.2.7, 192.0.2.240-192.0.2.250 or 2001:db8::/120'.format([self.spec.linkPrefix.suffixes.filter(entry, !entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$'))[0]])"
+          rule: "!has(self.spec.linkPrefix) || self.spec.linkPrefix.suffixes.all(entry, entry.matches(r'(?i)^[\\s\\pZ]*(((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4}[\\s\\pZ]*(/[\\s\\pZ]*(3[0-2]|[0-2]?\\d)|[-–—][\\s\\pZ]*((25[0-5]|(2[0-4]|1\\d|[1-9])?\\d)\\.?\\b){4})?|[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3}[\\s\\pZ]*(/[\\s\\pZ]*(12[0-8]|[01]?\\d?\\d)|[-–—][\\s\\pZ]*[\\da-f]{0,4}(:[\\da-f]{0,4}){2,8}(\\.\\d+){0,3})?)[\\s\\pZ]*$')) || (has(self.status) && has(self.status.conditions) && self.status.conditions.exists(one, one.reason == 'InvalidAddresses'))"
         - message: "the nodes' own addresses need no announcing: remove spec.announce"
           rule: self.metadata.name != 'nodes' || !has(self.spec.announce)
         - message: "only the pool named nodes needs spec.allowDelegation: remove it"
@@ -987,6 +1056,23 @@ spec:
           status:
             nullable: true
             properties:
+              addresses:
+                description: The host's addresses that the AddressPools speak of.
+                properties:
+                  onlySelected:
+                    description: Whether the Node's InternalIP and ExternalIP serve only if they are among those.
+                    type: boolean
+                  pooled:
+                    description: Those that lie in another pool.
+                    items:
+                      type: string
+                    type: array
+                  selected:
+                    description: Those that hostAddresses and interfaces select in the pool named nodes.
+                    items:
+                      type: string
+                    type: array
+                type: object
               bgp:
                 nullable: true
                 properties:
@@ -1109,6 +1195,13 @@ spec:
               canMasquerade:
                 description: "Set beside such a CNI: the agent masquerades a Service whose record asks for that."
                 type: boolean
+              draining:
+                description: >-
+                  The Services, as namespace/name, that have open connections here on an address
+                  that they are leaving.
+                items:
+                  type: string
+                type: array
               endpoints:
                 description: >-
                   The endpoints that fail this node's health check, 1,024 at most. Absent while
@@ -1303,6 +1396,32 @@ spec:
                       - address
                       type: object
                     type: array
+                  leases:
+                    description: The DHCP leases that this node asks for or renews.
+                    items:
+                      properties:
+                        address:
+                          format: ipv4
+                          nullable: true
+                          type: string
+                        expires:
+                          description: When the lease on that address ends, in Unix seconds.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        mac:
+                          default: ""
+                          description: The MAC that the lease goes by.
+                          type: string
+                        message:
+                          description: The reason that the server has given for a refusal.
+                          type: string
+                        trouble:
+                          description: Unanswered, Refused, Declined or Expired. Later releases may add others.
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
                   links:
                     description: The Ethernet links that this node could announce on.
                     items:
@@ -1313,6 +1432,13 @@ spec:
                         name:
                           default: ""
                           type: string
+                        prefixes:
+                          description: >-
+                            Its preferred IPv6 prefixes, the newest first. Reported only while some pool
+                            has linkPrefix.
+                          items:
+                            type: string
+                          type: array
                         primary:
                           default: false
                           description: The node's main link, which serves addresses that are in no node's subnet.

@@ -14,7 +14,7 @@ pub(crate) fn between(old: &ServiceRules, new: &Arc<ServiceRules>) -> Option<Arc
     let mut positions = BTreeMap::new();
     let mut gains_a_backend = false;
     for route in &new.routes {
-        let Some(before) = old.route(&route.frontend) else { continue };
+        let Some(before) = old.route(&route.frontend).filter(|old| old.ports() == route.ports()) else { continue };
         // With another target port, the old backends would lead to the wrong place.
         let old_group = Some(before.group).filter(|_| before.target_port == route.target_port);
         let group = *positions.entry((old_group, route.group)).or_insert_with(|| {

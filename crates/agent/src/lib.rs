@@ -3,6 +3,7 @@
 //! Internal to MoorLB: this crate has no stable interface.
 
 mod announcer;
+mod draining;
 mod ebpf;
 mod entries;
 mod interim;

@@ -16,6 +16,7 @@ use moorlb_plan::topology::{describe_failures, failures_in};
 use moorlb_plan::{Snapshot, text};
 
 use crate::announcer::Announcer;
+use crate::draining::Draining;
 use crate::ebpf::Ebpf;
 use crate::message::{Command, Counters, Dropped, Event, NftReply, Owner};
 use crate::nftables::Nftables;
@@ -71,6 +72,7 @@ pub struct Agent {
     announcer: Announcer,
     /// What the endpoints' health check was last given.
     checked: Option<Arc<CheckTargets>>,
+    draining: Draining,
     status: Status,
     reporter: Reporter,
     /// What the metrics last got.
@@ -104,6 +106,7 @@ impl Agent {
             ebpf: Ebpf::new(from_cache, now),
             announcer: Announcer::new(now),
             checked: None,
+            draining: Draining::default(),
             status: Status::default(),
             reporter: Reporter::default(),
             published: None,
@@ -179,7 +182,7 @@ impl Agent {
                 self.observations.listeners.clone_from(&facts.listeners);
                 self.observations.mark = facts.mark;
                 self.observations.tunnel.firewall_gaps.clone_from(&facts.tunnel_gaps);
-                self.status.host = Some(*facts);
+                self.status.follow_host(*facts, now);
             }
             Event::L2(facts) => {
                 self.observations.links.clone_from(&facts.links);
@@ -187,6 +190,8 @@ impl Agent {
                 self.observations.answering.clone_from(&facts.answering);
                 self.status.l2 = Some(facts);
             }
+            Event::Connections(in_use) => self.draining.finish(&in_use, now),
+            Event::Leases(leases) => self.status.leases = leases,
             Event::ReturnPaths(error) => self.status.return_path_error = error,
             Event::Bgp(report) => self.status.bgp = report,
             Event::Endpoints(failures) => self.observations.endpoints = failures,
@@ -257,6 +262,7 @@ impl Agent {
             self.ebpf.probe(planning.plan.probes(), &mut self.observations);
         }
         let plan = &planning.plan;
+        self.draining.keep_up(plan, now, commands);
         if rollout.is_behind(plan) {
             self.nft.end_adoption();
         }
@@ -326,6 +332,7 @@ impl Agent {
         let Some(Work { planning: Planning { plan, .. }, .. }) = &self.work else { return };
         let Some(mut status) = self.status.assemble(snapshot, plan, &self.ebpf.counters, now) else { return };
         status.version.clone_from(&self.settings.version);
+        status.draining = self.draining.busy_services(plan);
         status.problem = self.nft.problem(now);
         status.findings.extend(self.nft.findings.iter().cloned());
         status.endpoints = Some(describe_failures(&self.observations.endpoints));
@@ -362,7 +369,7 @@ impl Agent {
 fn concerns_the_report(event: &Event) -> bool {
     match event {
         Event::L2(_) | Event::Bgp(_) | Event::Host(_) | Event::ReportWritten(_) => true,
-        Event::Endpoints(_) => true,
+        Event::Endpoints(_) | Event::Connections(_) | Event::Leases(_) => true,
         Event::Cluster(changes) => !changes.nodes.is_empty(),
         Event::Nft(reply) => matches!(reply, NftReply::Loaded(_)),
         _ => false,

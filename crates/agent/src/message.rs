@@ -8,13 +8,13 @@ use std::time::Duration;
 use ipnet::IpNet;
 use moorlb_announce::health::PathTotals;
 use moorlb_api::bgp::BgpReport;
-use moorlb_api::l2::{Conflict, Holding};
+use moorlb_api::l2::{Conflict, Holding, LeaseReport};
 use moorlb_api::report::{Finding, NodeReportStatus};
 use moorlb_api::steer::{ServiceTraffic, TunnelGap};
 use moorlb_net::endpoint::{CheckTargets, Failures};
 use moorlb_net::health::{Fitness, Hop, Probe, Seen, Verdict};
 use moorlb_net::mark::Mark;
-use moorlb_net::rules::{Neighbors, NodeRules, Outcome, RuleChanges, ServiceId, Services, Traffic};
+use moorlb_net::rules::{Neighbors, NodeRules, Outcome, Route, RuleChanges, ServiceId, Services, Traffic};
 use moorlb_net::tunnel::Secret;
 use moorlb_net::{Links, Listener, Mac};
 use moorlb_plan::bgp::Speaker;
@@ -31,7 +31,10 @@ pub enum Event {
     /// The cluster's secret has been read, or has changed.
     Secret(Secret),
     Host(Box<HostFacts>),
+    /// Those of the routes asked about that have open connections.
+    Connections(Vec<Route>),
     L2(L2Facts),
+    Leases(Vec<LeaseReport>),
     /// Why replies cannot be routed through a pool's link, if they cannot.
     ReturnPaths(Option<String>),
     Bgp(BgpReport),
@@ -51,6 +54,8 @@ pub enum Command {
         /// The links and pod networks by which to judge the host's firewall. Without them it is left alone.
         firewall: Option<(Links, Vec<IpNet>)>,
     },
+    /// Answered by [`Event::Connections`].
+    FindConnections(Vec<Route>),
     /// Answered by [`Event::Nft`]. There is one at a time.
     Nft(NftJob),
     /// Answered by [`Event::Ebpf`]. There is one at a time.

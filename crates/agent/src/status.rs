@@ -1,11 +1,11 @@
 //! Puts the node's report together. Figures that change all the time are held back, since every agent reads it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use moorlb_announce::Time;
 use moorlb_api::bgp::{BgpReport, PeeringReport};
-use moorlb_api::l2::L2Report;
+use moorlb_api::l2::{L2Report, LeaseReport};
 use moorlb_api::report::{Finding, NodeReportStatus};
 use moorlb_api::steer::{ServiceTraffic, SteerReport, Uplink};
 use moorlb_net::{Listener, Protocol};
@@ -18,6 +18,8 @@ use crate::timer::Timer;
 
 /// Keeps the report small on a host with thousands of sockets. Ports that Services want are always reported.
 const MOST_IDLE_LISTENERS: usize = 256;
+/// A lookup's socket is gone by then. A range would otherwise lose a port, and its node, to each one.
+const SETTLED_SOCKET: Duration = Duration::from_secs(3);
 /// How many Services the report has counters for.
 const MOST_COUNTED_SERVICES: usize = 256;
 /// With more than ten nodes, each reports its counters less often: the cluster makes two such writes a second at most.
@@ -29,7 +31,10 @@ const PREFIX_COUNT_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Status {
     pub(crate) host: Option<HostFacts>,
+    /// Since when each UDP socket on an ephemeral port has been seen.
+    fleeting: BTreeMap<Listener, Time>,
     pub(crate) l2: Option<L2Facts>,
+    pub(crate) leases: Vec<LeaseReport>,
     pub(crate) return_path_error: Option<String>,
     /// Why the kernel has not made the tunnel.
     pub(crate) tunnel_fault: Option<String>,
@@ -41,6 +46,15 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    pub(crate) fn follow_host(&mut self, host: HostFacts, now: Time) {
+        let is_fleeting = |Listener { port, .. }: &&Listener| {
+            port.protocol == Protocol::Udp && host.ephemeral_ports.contains(&port.number)
+        };
+        let since = |listener: &Listener| (*listener, self.fleeting.get(listener).copied().unwrap_or(now));
+        self.fleeting = host.listeners.iter().filter(is_fleeting).map(since).collect();
+        self.host = Some(host);
+    }
+
     /// Without the version, and without what is wrong with nftables.
     pub(crate) fn assemble(
         &mut self,
@@ -60,13 +74,15 @@ impl Status {
         status.findings.extend(self.findings(&steer));
         status.findings.extend(link_findings::findings(plan.l2(), l2));
         Some(NodeReportStatus {
-            listeners: worth_reporting(host, snapshot).into_iter().map(describe_listener).collect(),
+            listeners: self.worth_reporting(host, snapshot, now).into_iter().map(describe_listener).collect(),
+            addresses: plan.addresses().clone(),
             unreachable: l2.unreachable.clone(),
             vpn_links: plan.vpn_links().to_vec(),
             l2: Some(L2Report {
                 links: plan.l2().links.clone(),
                 holdings: l2.holdings.clone(),
                 conflicts: l2.conflicts.clone(),
+                leases: self.leases.clone(),
                 problem: l2.problem.clone(),
             }),
             bgp: Some(self.reported_bgp.clone()).filter(|report| !report.peerings.is_empty()),
@@ -122,20 +138,27 @@ impl Status {
             self.reported_traffic.truncate(MOST_COUNTED_SERVICES);
         }
     }
-}
 
-fn worth_reporting<'h>(host: &'h HostFacts, snapshot: &Snapshot) -> Vec<&'h Listener> {
-    // Every DNS lookup opens such a socket for a moment, and must not cost an API write.
-    let is_fleeting = |Listener { port, .. }: &&Listener| {
-        port.protocol == Protocol::Udp && host.ephemeral_ports.contains(&port.number)
-    };
-    let (mut others, mut reported): (Vec<&Listener>, Vec<_>) = host.listeners.iter().partition(is_fleeting);
-    others.extend(reported.drain(reported.len().min(MOST_IDLE_LISTENERS)..));
-    if !others.is_empty() {
-        let wanted: HashSet<_> =
-            snapshot.services.values().flat_map(|service| &service.ports).map(|port| port.port).collect();
-        reported.extend(others.into_iter().filter(|listener| wanted.contains(&listener.port)));
-        reported.sort();
+    /// A process on loopback keeps its port there, which costs no Service a node.
+    fn worth_reporting<'h>(&self, host: &'h HostFacts, snapshot: &Snapshot, now: Time) -> Vec<&'h Listener> {
+        let reachable = host.listeners.iter().filter(|listener| !listener.address.is_loopback());
+        // Every DNS lookup opens a fleeting one, and must not cost an API write.
+        let (mut others, mut reported): (Vec<&Listener>, Vec<_>) =
+            reachable.partition(|listener| self.fleeting.contains_key(listener));
+        others.extend(reported.drain(reported.len().min(MOST_IDLE_LISTENERS)..));
+        if !others.is_empty() {
+            let services = || snapshot.services.values();
+            let ports: HashSet<_> = services().flat_map(|service| &service.ports).map(|port| port.port).collect();
+            let ranges: Vec<_> = services().flat_map(|service| &service.request.port_ranges).collect();
+            let is_settled =
+                |listener: &Listener| self.fleeting.get(listener).is_none_or(|since| *since + SETTLED_SOCKET <= now);
+            let (wanted, others): (Vec<&Listener>, Vec<_>) =
+                others.into_iter().partition(|one| ports.contains(&one.port));
+            let in_ranges =
+                others.into_iter().filter(|one| is_settled(one) && ranges.iter().any(|r| r.contains(one.port)));
+            reported.extend(wanted.into_iter().chain(in_ranges.take(MOST_IDLE_LISTENERS)));
+            reported.sort();
+        }
+        reported
     }
-    reported
 }

@@ -1,4 +1,4 @@
-//! ARP, NDP, holder election, health checks, BGP and BFD as state machines without I/O.
+//! ARP, NDP, holder election, health checks, DHCP, BGP and BFD as state machines without I/O.
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
@@ -6,6 +6,7 @@
 
 pub mod bfd;
 pub mod bgp;
+pub mod dhcp;
 pub mod health;
 pub mod l2;
 mod rate;

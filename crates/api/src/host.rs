@@ -1,4 +1,6 @@
-//! What an agent reports about its host, for `moorlb doctor` to judge.
+//! What an agent reports about its host.
+
+use std::net::IpAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,4 +23,19 @@ pub struct HostReport {
     /// The TCP port of the agent's own metrics and probes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics_port: Option<u16>,
+}
+
+/// The host's addresses that the AddressPools speak of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AddressReport {
+    /// Those that hostAddresses and interfaces select in the pool named nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub selected: Vec<IpAddr>,
+    /// Whether the Node's InternalIP and ExternalIP serve only if they are among those.
+    #[serde(skip_serializing_if = "crate::is_default")]
+    pub only_selected: bool,
+    /// Those that lie in another pool.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pooled: Vec<IpAddr>,
 }

@@ -1,7 +1,7 @@
 //! Layer 2: a pool's `l2` announcement, and what an agent reports about it.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -53,6 +53,9 @@ pub struct L2Report {
     /// Pool addresses that some other host answers for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<Conflict>,
+    /// The DHCP leases that this node asks for or renews.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leases: Vec<LeaseReport>,
     /// Why this node cannot announce at all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
@@ -68,6 +71,27 @@ pub struct L2Link {
     /// The node's main link, which serves addresses that are in no node's subnet.
     pub primary: bool,
     pub subnets: Vec<String>,
+    /// Its preferred IPv6 prefixes, the newest first. Reported only while some pool has linkPrefix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub prefixes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LeaseReport {
+    /// The MAC that the lease goes by.
+    pub mac: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+    /// When the lease on that address ends, in Unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<i64>,
+    /// Unanswered, Refused, Declined or Expired. Later releases may add others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
+    /// The reason that the server has given for a refusal.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

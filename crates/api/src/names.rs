@@ -25,13 +25,18 @@ pub const AGENT_LEASE_RENEWAL: Duration = Duration::from_secs(8);
 pub const KEY_SECRET: &str = "moorlb-key";
 pub const KEY_FIELD: &str = "key";
 
+/// The ConfigMap in which the controller remembers who has had each address.
+pub const MEMORY: &str = "moorlb-addresses";
+
 /// Service annotations.
 pub mod annotation {
     pub const PREFIX: &str = "moorlb.io/";
     /// The AddressPool to take addresses from. `nodes` means the nodes' own addresses.
     pub const POOL: &str = "moorlb.io/pool";
-    /// The address to have, or one of each family with a comma between them. It wins over `spec.loadBalancerIP`.
+    /// The addresses to have, up to 16, with commas between them. It wins over `spec.loadBalancerIP`.
     pub const ADDRESSES: &str = "moorlb.io/addresses";
+    /// Ranges such as `UDP/10000-20000`, with commas between them. Each port leads to the same number on the pod.
+    pub const PORT_RANGES: &str = "moorlb.io/port-ranges";
     /// Services with the same key may share a pool address, each with ports of its own.
     pub const SHARING_KEY: &str = "moorlb.io/sharing-key";
     /// `auto`, `direct`, `nat` or `delegate`. The default is `auto`.
@@ -46,9 +51,10 @@ pub mod annotation {
     pub const EDGE_BALANCE: &str = "moorlb.io/edge-balance";
     /// The PROXY protocol header that the edge sends: `off`, `v1` or `v2`.
     pub const EDGE_PROXY_PROTOCOL: &str = "moorlb.io/edge-proxy-protocol";
-    pub const ALL: [&str; 9] = [
+    pub const ALL: [&str; 10] = [
         POOL,
         ADDRESSES,
+        PORT_RANGES,
         SHARING_KEY,
         FORWARDING,
         NODE_SELECTOR,

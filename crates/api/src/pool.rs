@@ -20,8 +20,17 @@ use crate::{Selector, is_default};
     category = "moorlb",
     status = "AddressPoolStatus",
     doc = "Addresses for LoadBalancer Services. A pool named nodes restricts the use of the nodes' own addresses.",
-    validation = Rule::new("self.metadata.name == 'nodes' || (has(self.spec.addresses) && size(self.spec.addresses) > 0)")
-        .message("spec.addresses needs at least one address, range or CIDR"),
+    validation = Rule::new("self.metadata.name == 'nodes' || has(self.spec.dhcp) || has(self.spec.linkPrefix) || (has(self.spec.addresses) && size(self.spec.addresses) > 0)")
+        .message("spec.addresses needs at least one address, range or CIDR, unless there is spec.dhcp or spec.linkPrefix"),
+    validation = Rule::new("!(has(self.spec.dhcp) || has(self.spec.linkPrefix)) || (self.metadata.name != 'nodes' && !has(self.spec.addresses))")
+        .message("spec.dhcp and spec.linkPrefix need a pool of their own: remove spec.addresses, and do not name it nodes"),
+    validation = Rule::new("!(has(self.spec.dhcp) || has(self.spec.linkPrefix)) || !has(self.spec.announce) || self.spec.announce.all(entry, has(entry.l2))")
+        .message("addresses from spec.dhcp and spec.linkPrefix belong to a link: leave only l2 in spec.announce"),
+    validation = Rule::new("self.metadata.name == 'nodes' || !(has(self.spec.hostAddresses) || has(self.spec.interfaces))")
+        .message("only the pool named nodes has spec.hostAddresses and spec.interfaces; another names its links in spec.announce[].l2.interfaces"),
+    validation = readable("addresses"),
+    validation = readable("hostAddresses"),
+    validation = readable("linkPrefix.suffixes"),
     validation = Rule::new("self.metadata.name != 'nodes' || !has(self.spec.announce)")
         .message("the nodes' own addresses need no announcing: remove spec.announce"),
     validation = Rule::new("self.metadata.name == 'nodes' || !has(self.spec.allowDelegation)")
@@ -41,6 +50,21 @@ pub struct AddressPoolSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024), inner(length(max = 128)))]
     pub addresses: Vec<String>,
+    /// Leases each Service's IPv4 address from the LAN's DHCP server. Write it as `dhcp: {}`, without addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dhcp: Option<Dhcp>,
+    /// IPv6 addresses within whichever prefix the nodes' link has. They follow when the router announces another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link_prefix: Option<LinkPrefix>,
+    /// Only in the pool named nodes: Services also answer on each address of a node that lies in these CIDRs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 128)))]
+    pub host_addresses: Vec<String>,
+    /// Only in the pool named nodes: Services answer on the addresses of these links, instead of each node's
+    /// InternalIP and ExternalIP.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(min = 1, max = 15)))]
+    pub interfaces: Vec<String>,
     /// Whether Services that ask for nothing get addresses from this pool.
     #[serde(default = "yes")]
     pub auto_assign: bool,
@@ -80,6 +104,20 @@ pub struct AddressPoolSpec {
     pub announce: Vec<Announcement>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Dhcp {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LinkPrefix {
+    /// The last 64 bits of the addresses, as single addresses, ranges (::100-::1ff) and CIDRs.
+    #[schemars(length(min = 1, max = 64), inner(length(max = 128)))]
+    pub suffixes: Vec<String>,
+    /// A CIDR that chooses among the link's prefixes. The default is a global one, if the link has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128))]
+    pub within: Option<String>,
+}
+
 /// Exactly one of l2, bgp and none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = Rule::new("[has(self.l2), has(self.bgp), has(self.none)].exists_one(set, set)")
@@ -106,6 +144,9 @@ pub struct AddressPoolStatus {
     pub used: i64,
     pub ipv4: Usage,
     pub ipv6: Usage,
+    /// With linkPrefix: the prefix that the addresses have now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<String>,
     pub conditions: Vec<Condition>,
 }
 
@@ -121,6 +162,10 @@ impl Default for AddressPoolSpec {
     fn default() -> Self {
         Self {
             addresses: Vec::new(),
+            dhcp: None,
+            link_prefix: None,
+            host_addresses: Vec::new(),
+            interfaces: Vec::new(),
             auto_assign: true,
             priority: 0,
             skip_end_addresses: false,
@@ -134,6 +179,26 @@ impl Default for AddressPoolSpec {
             announce: Vec::new(),
         }
     }
+}
+
+/// Refuses an entry that is no address, range or CIDR. CEL's own parsers would need Kubernetes 1.31.
+///
+/// A pool that was stored with one is let through, or its status could not be written before Kubernetes 1.33.
+fn readable(field: &str) -> kube::core::Rule {
+    const V4: &str = r"((25[0-5]|(2[0-4]|1\d|[1-9])?\d)\.?\b){4}";
+    const V6: &str = r"[\da-f]{0,4}(:[\da-f]{0,4}){2,8}(\.\d+){0,3}";
+    let forms = format!(r"{V4}_(/_(3[0-2]|[0-2]?\d)|[-–—]_{V4})?|{V6}_(/_(12[0-8]|[01]?\d?\d)|[-–—]_{V6})?");
+    let is_readable = format!("entry.matches(r'(?i)^_({forms})_$')").replace('_', r"[\s\pZ]*");
+    let parent = field.split('.').next().unwrap_or(field);
+    let rule = format!(
+        "!has(self.spec.{parent}) || self.spec.{field}.all(entry, {is_readable}) || (has(self.status) && \
+         has(self.status.conditions) && self.status.conditions.exists(one, one.reason == 'InvalidAddresses'))"
+    );
+    let message = format!(
+        "'spec.{field}: \"%s\" is no address, range or CIDR; write it like 192.0.2.7, 192.0.2.240-192.0.2.250 or \
+         2001:db8::/120'.format([self.spec.{field}.filter(entry, !{is_readable})[0]])"
+    );
+    kube::core::Rule::new(rule).message(kube::core::Message::Expression(message))
 }
 
 fn yes() -> bool {

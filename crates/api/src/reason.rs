@@ -26,10 +26,16 @@ pub enum Reason {
     PoolUnavailable,
     /// Every pool that admits it is full.
     PoolExhausted,
-    /// The address that it names is in no pool, is a node's, or cannot be shared.
+    /// The address that it names is in no pool or cannot be shared, or the link has lost the prefix of its address.
     AddressUnavailable,
     /// Another host on the LAN answers for its address.
     AddressConflict,
+    /// It has no address from the DHCP server yet.
+    AwaitingLease,
+    /// The DHCP server has refused its address, or has granted one that is taken.
+    LeaseRefused,
+    /// Its DHCP lease has run out while no server answered.
+    LeaseExpired,
     /// A node is checking that nobody on the LAN has its new address, or that a path that it asks for works.
     Probing,
     /// It asks for direct forwarding, which does not work between some of the nodes that it needs.

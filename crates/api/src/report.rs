@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::bgp::BgpReport;
 use crate::endpoint::EndpointReport;
 use crate::firewall::FirewallReport;
-use crate::host::HostReport;
+use crate::host::{AddressReport, HostReport};
 use crate::l2::L2Report;
 use crate::steer::SteerReport;
 
@@ -41,6 +41,11 @@ pub struct NodeReportStatus {
     /// Ports that processes on the host listen on, other than on loopback.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub listeners: Vec<HostListener>,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub addresses: AddressReport,
+    /// The Services, as namespace/name, that have open connections here on an address that they are leaving.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub draining: Vec<String>,
     /// The nodes with endpoints that fail this node's health check. Their pods get no new connections from here.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]

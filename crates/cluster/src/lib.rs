@@ -12,6 +12,7 @@ mod follow;
 pub mod heartbeat_key;
 mod kinds;
 pub mod lease;
+pub mod memory;
 pub mod metallb;
 pub mod read;
 pub mod report;
@@ -38,8 +39,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::PatchParams;
+use kube::api::{ListParams, PatchParams};
 use kube::{Api, Client, Resource};
 use moorlb_api::names;
 
@@ -76,6 +78,13 @@ impl Cluster {
         let version = request(self.client.apiserver_version()).await?;
         // Some distributions write the minor version as "29+".
         Ok(version.minor.trim_end_matches('+').parse::<u32>().map_or(true, |minor| minor >= 30))
+    }
+
+    /// What tells this cluster from another: the UID of its namespace kube-system.
+    pub async fn id(&self) -> Result<String, ApiError> {
+        let selection = ListParams::default().fields("metadata.name=kube-system");
+        let uids = read::sift(self, &self.all::<Namespace>(), &selection, |namespace| namespace.metadata.uid).await?;
+        Ok(uids.concat())
     }
 
     /// The objects of one kind in MoorLB's own namespace.

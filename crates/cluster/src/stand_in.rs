@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use moorlb_api::names::{NODES_POOL, condition};
 use moorlb_net::Family;
 use moorlb_plan::Key;
-use moorlb_plan::model::{Assignment, Ingress, Pool, Service, ServicePort, Status};
+use moorlb_plan::model::{Assignment, Ingress, Pool, Request, Service, ServicePort, Status};
 use serde_json::Value;
 
 /// No controller or edge serves this class.
@@ -18,7 +18,9 @@ pub(crate) fn of_service(key: &Key, remains: &Value) -> Option<Service> {
     let record = record.and_then(|record| Assignment::decode(record["message"].as_str()?)).unwrap_or_default();
     let published = items("/status/loadBalancer/ingress").filter_map(|entry| entry["ip"].as_str()?.parse().ok());
     let addresses: Vec<_> = record.addresses.iter().copied().chain(published).collect();
-    let ports: BTreeSet<_> = record.nodes().flat_map(|(_, ports)| ports).chain(&record.ports).copied().collect();
+    let held = || record.nodes().map(|(_, ports)| ports).chain([&record.ports]);
+    let ports: BTreeSet<_> = held().flat_map(|ports| &ports.declared).copied().collect();
+    let port_ranges = held().flat_map(|ports| &ports.ranges).copied().collect::<BTreeSet<_>>().into_iter().collect();
     let port = |port| ServicePort { name: String::new(), port, target: String::new(), node_port: None };
     (!addresses.is_empty()).then(|| Service {
         key: key.clone(),
@@ -26,6 +28,7 @@ pub(crate) fn of_service(key: &Key, remains: &Value) -> Option<Service> {
         class: Some(CLASS.to_owned()),
         families: vec![Family::V4, Family::V6],
         ports: ports.into_iter().map(port).collect(),
+        request: Request { port_ranges, ..Request::default() },
         status: Status { ingress: Ingress { addresses, ..Ingress::default() }, ..Status::default() },
         ..Service::default()
     })
@@ -38,8 +41,6 @@ pub(crate) fn of_pool(name: &str) -> Option<Pool> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use k8s_openapi::api::core::v1 as core;
     use moorlb_api::AddressPool;
     use moorlb_plan::assign::{self, Inputs};
@@ -70,8 +71,8 @@ mod tests {
             services: [old, new].map(|service| (service.key.clone(), service)).into(),
             ..Snapshot::default()
         };
-        let (settings, unconfirmed) = (&Settings::default(), &BTreeMap::new());
-        let plan = assign::plan(Inputs { snapshot: &snapshot, settings, now: 0, unconfirmed, trace: None });
+        let settings = &Settings::default();
+        let plan = assign::plan(Inputs::new(&snapshot, settings, 0));
         let given = plan.services.iter().map(|(key, decision)| format!("{key} {:?}", decision.assignment.addresses));
         assert_eq!(given.collect::<Vec<_>>(), ["shop/new [192.0.2.65]"]);
     }

@@ -24,7 +24,9 @@ pub fn translate(data: &BTreeMap<String, String>, conversion: &mut Conversion) {
         if let Some(scope) = key.strip_prefix("cidr-").or_else(|| key.strip_prefix("range-")) {
             for entry in value.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
                 if entry.starts_with("0.0.0.0") {
-                    note(format!("{key} asks for addresses by DHCP, which MoorLB does not do. Give it a range."));
+                    note(format!(
+                        "{key} asks for addresses by DHCP, which takes an AddressPool with dhcp: {{}}. Create one."
+                    ));
                 } else {
                     let inner = without_ends(entry).filter(|_| skips_ends);
                     scopes.entry(scope).or_default().push(inner.unwrap_or(entry.to_owned()));

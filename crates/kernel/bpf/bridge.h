@@ -24,7 +24,7 @@ int moorlb_lift(struct sk_buff *skb) {
     if (!node) {
         struct visit visit = {};
         if (ip.part != LATER_FRAGMENT)
-            node = read_visit(skb, &ip, &visit) && map_lookup(&moorlb_fronts_1, &visit.key) ? LOCAL : HOST;
+            node = read_visit(skb, &ip, &visit) && find_frontend(&visit.key) ? LOCAL : HOST;
         // The steer stage keeps its own record of the same datagram.
         node = follow_first(skb, &ip, node, ~settings->seed);
     }

@@ -12,7 +12,7 @@ int moorlb_own(struct sk_buff *skb) {
     if (!tunnel || !read_ip(skb, start_of(skb, tunnel), &ip) || (ip.protocol != UDP && ip.protocol != SCTP) ||
         !read_reply(skb, &ip, &visit))
         return TC_NEXT;
-    struct frontend *frontend = map_lookup(&moorlb_fronts_1, &visit.key);
+    struct frontend *frontend = find_frontend(&visit.key);
     struct settings *settings = read_settings();
     struct place place;
     if (!frontend || !(frontend->flags & OWN) || !settings ||
@@ -36,7 +36,7 @@ SECTION("classifier/keep")
 int moorlb_keep(struct sk_buff *skb) {
     struct translated flow;
     struct settings *settings = read_settings();
-    if (!settings || load_bytes(skb, ETHERNET, &flow, sizeof flow) || !map_lookup(&moorlb_fronts_1, &flow.key))
+    if (!settings || load_bytes(skb, ETHERNET, &flow, sizeof flow) || !find_frontend(&flow.key))
         return TC_NEXT;
     struct visit visit = {flow.key, flow.client, flow.client_port};
     struct place place;

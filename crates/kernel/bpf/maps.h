@@ -39,6 +39,13 @@ struct frontend_key {
     u8 protocol, zero[5];
 };
 
+// A range of ports is one frontend, under its first port. Each aligned block of it leads to that key.
+struct block_key {
+    u32 bits, address[4];
+    u8 zero, protocol;
+    u16 port;
+} __attribute__((aligned(8)));
+
 enum {
     AFFINITY = 1, // a client keeps its pod, and Maglev tables go by its address alone
     FLOATING = 2, // the address can enter at any node, so flows may turn up that nobody here saw begin
@@ -216,6 +223,7 @@ struct early_fragment {
 
 MAP(moorlb_state_1, MAP_ARRAY, u32, struct settings, 1, 0);
 MAP(moorlb_fronts_1, MAP_HASH, struct frontend_key, struct frontend, 131072, NO_PREALLOC);
+MAP(moorlb_blocks_1, MAP_LPM_TRIE, struct block_key, struct frontend_key, 65536, NO_PREALLOC);
 MAP(moorlb_tables_1, MAP_HASH, u64, struct table, 8192, NO_PREALLOC);
 MAP(moorlb_ranges_1, MAP_LPM_TRIE, struct range_key, u8, 65536, NO_PREALLOC);
 MAP(moorlb_peers_1, MAP_HASH, struct peer_key, struct peer, 8192, NO_PREALLOC);

@@ -78,7 +78,7 @@ INLINE int take_reply(struct sk_buff *skb, const struct settings *settings, cons
     struct visit visit = {};
     if (!read_ip(skb, ETHERNET, &ip) || (ip.part != LATER_FRAGMENT && !read_answer(skb, &ip, &visit)))
         return drop(MALFORMED);
-    u32 node = map_lookup(&moorlb_fronts_1, &visit.key) ? LOCAL : NOWHERE;
+    u32 node = find_frontend(&visit.key) ? LOCAL : NOWHERE;
     struct early early = {};
     // A small last fragment overtakes the others with ease, since those come in pieces.
     if (ip.part != WHOLE)

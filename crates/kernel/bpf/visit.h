@@ -78,6 +78,16 @@ INLINE bool read_answer(struct sk_buff *skb, const struct ip *ip, struct visit *
     return true;
 }
 
+INLINE struct frontend *find_frontend(const struct frontend_key *key) {
+    struct frontend *frontend = map_lookup(&moorlb_fronts_1, key);
+    if (frontend)
+        return frontend;
+    const u32 *address = (const u32 *)&key->address;
+    struct block_key block = {128 + 32, {address[0], address[1], address[2], address[3]}, 0, key->protocol, key->port};
+    struct frontend_key *first = map_lookup(&moorlb_blocks_1, &block);
+    return first ? map_lookup(&moorlb_fronts_1, first) : 0;
+}
+
 INLINE struct settings *read_settings(void) {
     u32 zero = 0;
     return map_lookup(&moorlb_state_1, &zero);

@@ -103,7 +103,7 @@ INLINE u32 way_back(struct sk_buff *skb, const struct ip *ip, u64 seed) {
         if (end->replies_via == entry)
             return entry;
     }
-    struct frontend *frontend = map_lookup(&moorlb_fronts_1, &visit.key);
+    struct frontend *frontend = find_frontend(&visit.key);
     // No other node can take a node's own address over.
     if (end)
         return frontend && frontend->flags & FLOATING ? end->replies_via ?: LOCAL : entry;

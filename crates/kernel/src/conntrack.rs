@@ -1,11 +1,15 @@
 //! Listing and deleting tracked flows. A flow keeps its first translation for as long as packets keep coming.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 
+use moorlb_net::rules::Route;
 use moorlb_net::{Family, Frontend, Port, Protocol};
 use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkSerializable, Nla};
-use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple};
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status, Tuple,
+};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
@@ -17,6 +21,8 @@ const CTA_FILTER: u16 = 25;
 const CTA_STATUS_MASK: u16 = 26;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_FILTER_F_CTA_PROTO_NUM: u32 = 1 << 3;
+/// The first of TCP's tracked states in which both ends have finished.
+const LAST_ACK: u8 = 6;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
@@ -25,6 +31,8 @@ pub(crate) struct Flow {
     pub(crate) frontend: Frontend,
     /// Where its packets go. The frontend's own address if they are not translated.
     pub(crate) backend: SocketAddr,
+    /// Both ends have taken part, and at least one may still send.
+    pub(crate) is_open: bool,
 }
 
 impl Flow {
@@ -46,6 +54,17 @@ pub(crate) fn list(family: Family, protocol: Protocol, mut each: impl FnMut(Flow
             flow(&attributes, protocol).into_iter().for_each(&mut each);
         }
     })
+}
+
+/// Those of the routes through which some connection is open on this node.
+pub fn in_use(routes: &[Route]) -> io::Result<Vec<Route>> {
+    let kind = |route: &Route| (Family::of(route.frontend.address), route.frontend.port.protocol);
+    let mut open = BTreeSet::new();
+    for (family, protocol) in routes.iter().map(kind).collect::<BTreeSet<_>>() {
+        list(family, protocol, |flow| open.extend((flow.is_open && flow.is_translated()).then_some(flow.frontend)))?;
+    }
+    let is_used = |route: &&Route| open.range(route.frontend..).next().is_some_and(|next| route.covers(next));
+    Ok(routes.iter().filter(is_used).copied().collect())
 }
 
 pub(crate) fn delete(
@@ -130,16 +149,23 @@ impl NetlinkSerializable for Listing {
 
 fn flow(attributes: &[ConntrackAttribute], protocol: Protocol) -> Option<Flow> {
     let (mut original, mut reply) = (None, None);
+    let (mut is_assured, mut is_closed) = (false, false);
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(tuple) => original = ends(tuple, protocol),
             ConntrackAttribute::CtaTupleReply(tuple) => reply = ends(tuple, protocol),
+            ConntrackAttribute::CtaStatus(status) => is_assured = status.contains(Status::Assured),
+            ConntrackAttribute::CtaProtoInfo(infos) => is_closed = infos.iter().any(says_closed),
             _ => {}
         }
     }
     let ((client, addressed), (backend, _)) = (original?, reply?);
     let frontend = Frontend { address: addressed.ip(), port: Port { protocol, number: addressed.port() } };
-    Some(Flow { client, frontend, backend })
+    Some(Flow { client, frontend, backend, is_open: is_assured && !is_closed })
+}
+
+fn says_closed(info: &ProtoInfo) -> bool {
+    matches!(info, ProtoInfo::TCP(fields) if fields.iter().any(|one| matches!(one, ProtoInfoTCP::State(LAST_ACK..))))
 }
 
 /// The source and the destination of a tuple of this protocol.

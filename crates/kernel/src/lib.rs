@@ -2,7 +2,7 @@
 //!
 //! Internal to MoorLB: this crate has no stable interface.
 
-mod conntrack;
+pub mod conntrack;
 pub mod deliver;
 pub mod firewall;
 pub mod groups;

@@ -100,6 +100,8 @@ async fn dump(handle: &Handle) -> io::Result<Links> {
             let own = address(message);
             link.addresses.extend(own);
             link.unstable.extend(own.map(|own| own.addr()).filter(|_| is_unstable(message)));
+            let is_permanent = message.header.flags.contains(AddressHeaderFlags::Permanent);
+            link.learned.extend(own.map(|own| own.addr()).filter(|_| !is_permanent));
         }
     }
 

@@ -14,7 +14,7 @@ use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use crate::netlink::Netlink;
 
-/// Listening TCP and SCTP sockets and unconnected UDP ones, except on loopback. Sorted.
+/// Listening TCP and SCTP sockets and unconnected UDP ones. Sorted.
 pub fn read() -> Vec<Listener> {
     let mut sockets = Vec::new();
     for (protocol, table, state) in [(Protocol::Tcp, "tcp", "0A"), (Protocol::Udp, "udp", "07")] {
@@ -26,7 +26,7 @@ pub fn read() -> Vec<Listener> {
     }
     // Asking the kernel about SCTP would load its module, which breaks SCTP stacks in user space.
     sockets.extend(parse_sctp(&net_file("sctp/eps")));
-    let reachable = sockets.into_iter().filter(|listener| !listener.address.is_loopback() && listener.port.number != 0);
+    let reachable = sockets.into_iter().filter(|listener| listener.port.number != 0);
     reachable.collect::<BTreeSet<_>>().into_iter().collect()
 }
 

@@ -1,4 +1,4 @@
-//! A packet socket for ARP, neighbour discovery and MoorLB's own frames on one link.
+//! A packet socket for ARP, neighbour discovery, DHCP and MoorLB's own frames on one link.
 
 use std::io::{self, Read};
 use std::task::{Context, Poll, ready};
@@ -25,9 +25,31 @@ impl PacketSocket {
     ///
     /// A socket for every EtherType would make the kernel clone each packet that the link sends or receives.
     pub fn open(link: u32, ether_type: u16) -> io::Result<Self> {
+        Self::filtered(link, ether_type, &filter(ether_type))
+    }
+
+    /// Opens one for what is sent to DHCP clients. All of the link's IPv4 meets its filter, so keep it open briefly.
+    pub fn open_for_dhcp(link: u32) -> io::Result<Self> {
+        const LOAD_HEADER_LENGTH: u16 = (libc::BPF_LDX | libc::BPF_B | libc::BPF_MSH) as u16;
+        const LOAD_AFTER_HEADER: u16 = (libc::BPF_LD | libc::BPF_H | libc::BPF_IND) as u16;
+        const ETHERNET: u32 = 14;
+        const PROTOCOL: u32 = 23;
+        let mut program = vec![
+            SockFilter::new(LOAD_BYTE, 0, 0, PROTOCOL),
+            SockFilter::new(IF_EQUAL, 0, 3, libc::IPPROTO_UDP as u32),
+            SockFilter::new(LOAD_HEADER_LENGTH, 0, 0, ETHERNET),
+            SockFilter::new(LOAD_AFTER_HEADER, 0, 0, ETHERNET + 2),
+            SockFilter::new(IF_EQUAL, 1, 0, 68),
+            SockFilter::new(KEEP_BYTES, 0, 0, 0),
+        ];
+        program.extend(filter(libc::ETH_P_IP as u16));
+        Self::filtered(link, libc::ETH_P_IP as u16, &program)
+    }
+
+    fn filtered(link: u32, ether_type: u16, program: &[SockFilter]) -> io::Result<Self> {
         // Protocol 0 receives nothing, so no frame gets in before the filter is attached.
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        socket.attach_filter(&filter(ether_type))?;
+        socket.attach_filter(program)?;
         socket.set_recv_buffer_size(BUFFER_BYTES)?;
         socket.set_send_buffer_size(BUFFER_BYTES)?;
         // Network control: ahead of bulk traffic in the link's queue. Needs CAP_NET_ADMIN, and works without.

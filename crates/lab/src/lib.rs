@@ -66,7 +66,10 @@ pub use guest::{Guest, Uplink};
 pub use host::{Host, Output};
 pub use lab::{Builder, Lab};
 pub use lan::{Addresses, Lan, Link};
-pub use networks::{Attached, Captured, Hypervisors, Iptables, NeighborCapture, Ufw, Vpn};
+pub use networks::{
+    Advertiser, Attached, Captured, DhcpLease, DhcpProgram, DhcpServer, Hypervisors, Iptables, NeighborCapture, Ufw,
+    Vpn,
+};
 pub use node::{KubeProxy, Node, PodNetwork};
 pub use pod::{Pod, PodBuilder};
 pub use product::{Account, binary_beside_this_one};

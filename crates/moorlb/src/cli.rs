@@ -52,6 +52,9 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:\n  moorlb migrate\n  moorlb migrate --apply\n  \
                             moorlb migrate -f metallb.yaml > moorlb.yaml")]
     Migrate(commands::migrate::Options),
+    /// Print the pools and who has which address, as manifests that give a rebuilt cluster the same addresses
+    #[command(after_help = "Examples:\n  moorlb export > addresses.yaml")]
+    Export,
     /// Print the objects that install MoorLB
     #[command(after_help = "Examples:\n  moorlb manifests | kubectl apply -f -\n  moorlb manifests --crds")]
     Manifests(commands::manifests::Options),

@@ -67,6 +67,7 @@ fn dispatch(Cli { cluster, command, .. }: Cli) -> Result<ExitCode> {
             block_on(async { commands::doctor::run(&cluster.connect().await?, &options).await })
         }
         Command::Migrate(options) => done(block_on(commands::migrate::run(&cluster, &options))),
+        Command::Export => done(block_on(async { commands::export::run(&cluster.connect().await?).await })),
         Command::Manifests(options) => done(commands::manifests::run(&options, &cluster.system_namespace)),
         Command::Uninstall(options) => {
             done(block_on(async { commands::uninstall::run(&cluster.connect().await?, &options).await }))

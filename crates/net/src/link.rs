@@ -37,6 +37,8 @@ pub struct Link {
     pub addresses: Vec<IpNet>,
     /// Those of the addresses that are tentative, temporary or deprecated (RFC 4862, RFC 8981).
     pub unstable: Vec<IpAddr>,
+    /// Those of the addresses that have a lifetime, as the ones from router advertisements do.
+    pub learned: Vec<IpAddr>,
     /// Next hops of the default routes through this link, in any routing table, best first.
     pub gateways: Vec<IpAddr>,
     /// The families whose best default route in the main table leaves by this link.

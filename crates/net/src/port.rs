@@ -23,7 +23,7 @@ pub struct Port {
 }
 
 /// Consecutive ports of one protocol, written `TCP/2379-2380` or `TCP/22`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PortRange {
     pub protocol: Protocol,
     pub first: u16,
@@ -71,6 +71,45 @@ impl PortRange {
     pub fn contains(&self, port: Port) -> bool {
         self.protocol == port.protocol && (self.first..=self.last).contains(&port.number)
     }
+
+    pub fn start(self) -> Port {
+        Port { protocol: self.protocol, number: self.first }
+    }
+
+    pub fn end(self) -> Port {
+        Port { protocol: self.protocol, number: self.last }
+    }
+
+    pub fn each(self) -> impl Iterator<Item = Port> {
+        (self.first..=self.last).map(move |number| Port { protocol: self.protocol, number })
+    }
+
+    /// The ports that both have.
+    pub fn overlap(self, other: Self) -> Option<Self> {
+        let (first, last) = (self.first.max(other.first), self.last.min(other.last));
+        (self.protocol == other.protocol && first <= last).then_some(Self { first, last, ..self })
+    }
+
+    /// What is left of it, in order.
+    pub fn without(self, taken: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut taken: Vec<_> = taken.into_iter().filter_map(|other| self.overlap(other)).collect();
+        taken.sort();
+        let mut left = Vec::new();
+        let mut next = Some(self.first);
+        for gap in taken {
+            let before = next.filter(|first| *first < gap.first);
+            left.extend(before.map(|first| Self { first, last: gap.first - 1, ..self }));
+            next = next.zip(gap.last.checked_add(1)).map(|(next, after)| next.max(after));
+        }
+        left.extend(next.filter(|first| *first <= self.last).map(|first| Self { first, ..self }));
+        left
+    }
+}
+
+impl From<Port> for PortRange {
+    fn from(Port { protocol, number }: Port) -> Self {
+        Self { protocol, first: number, last: number }
+    }
 }
 
 impl Frontend {
@@ -101,7 +140,7 @@ impl FromStr for PortRange {
     fn from_str(text: &str) -> Result<Self, String> {
         let malformed = || format!("{text:?} is not a port such as TCP/22 or a range such as UDP/5000-5010");
         let (protocol, numbers) = text.split_once('/').ok_or_else(malformed)?;
-        let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
+        let (first, last) = numbers.split_once(['-', '–', '—']).unwrap_or((numbers, numbers));
         match (first.trim().parse(), last.trim().parse()) {
             (Ok(first), Ok(last)) if first <= last => Ok(Self { protocol: protocol.parse()?, first, last }),
             _ => Err(malformed()),

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use crate::health::Hop;
 use crate::mark::Mark;
 use crate::tunnel::Tunnel;
-use crate::{Entrance, Family, Frontend, Mac, NodeId, Peer};
+use crate::{Entrance, Family, Frontend, Mac, NodeId, Peer, PortRange};
 
 /// A Service as the kernel knows it. Its traffic is counted under this number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,6 +32,8 @@ pub struct NodeRules {
     pub pod_networks: Vec<IpNet>,
     /// The node's own addresses, at most one of each family.
     pub node_addresses: Vec<IpAddr>,
+    /// Services may have frontends on the loopback addresses.
+    pub serves_localhost: bool,
     /// What the Services' packets bear while they cross iptables' FORWARD chain.
     pub mark: Option<Mark>,
     /// By index, the MAC of each bridge that is not the pods'. Frames for other MACs are only passing through it.
@@ -70,7 +72,7 @@ pub enum Framing {
 /// What one node does with one Service's packets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ServiceRules {
-    /// Sorted by frontend.
+    /// Sorted by frontend, and without overlaps.
     pub routes: Vec<Route>,
     /// Ports with the same endpoints share a group, so that each endpoint is stored once.
     pub groups: Vec<BackendGroup>,
@@ -94,6 +96,8 @@ pub struct ServiceRules {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub frontend: Frontend,
+    /// How many ports after the frontend's lead the same way, each to its own number on the backend.
+    pub further_ports: u16,
     pub entrance: Entrance,
     /// An index into [`ServiceRules::groups`].
     pub group: usize,
@@ -225,10 +229,26 @@ impl Spread {
     pub const MAX_NODES: usize = 255;
 }
 
+impl Route {
+    pub fn is_range(&self) -> bool {
+        self.further_ports > 0
+    }
+
+    pub fn ports(&self) -> PortRange {
+        let first = self.frontend.port;
+        PortRange { last: first.number.saturating_add(self.further_ports), ..first.into() }
+    }
+
+    pub fn covers(&self, frontend: &Frontend) -> bool {
+        self.frontend.address == frontend.address && self.ports().contains(frontend.port)
+    }
+}
+
 impl ServiceRules {
+    /// The route that covers this frontend.
     pub fn route(&self, frontend: &Frontend) -> Option<&Route> {
-        let position = self.routes.binary_search_by_key(frontend, |route| route.frontend).ok()?;
-        self.routes.get(position)
+        let after = self.routes.partition_point(|route| route.frontend <= *frontend);
+        self.routes[..after].last().filter(|route| route.covers(frontend))
     }
 
     pub fn admits(&self, client: IpAddr) -> bool {

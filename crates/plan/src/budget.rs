@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use moorlb_net::Ports;
 use moorlb_net::affinity::BUCKETS;
 use moorlb_net::rules::BackendGroup;
 
@@ -19,6 +20,10 @@ pub const FOR_A_NODE: usize = 1 << 20;
 pub(crate) const MOST_FRONTENDS: usize = 4096;
 
 const PER_FRONTEND: usize = 3;
+/// A range is one interval, which the kernel takes as long to add as this many frontends.
+const FRONTENDS_PER_RANGE: usize = 16;
+/// Each interval also slows the adding of every other, so a node has room for 2,048.
+const OF_A_NODE_PER_RANGE: usize = FOR_A_NODE / 2048;
 const PER_GROUP: usize = 7;
 const PER_BACKEND: usize = 4;
 /// Under affinity each of a group's three lists has buckets.
@@ -33,6 +38,8 @@ pub struct Cost {
     /// For each endpoint, once for all ports that lead to the same ones.
     pub backends: usize,
     pub source_ranges: usize,
+    /// How many of the frontends are ranges of ports.
+    pub intervals: usize,
 }
 
 impl Cost {
@@ -42,9 +49,13 @@ impl Cost {
         assignment: &Assignment,
         groups: &[PortGroup<'_>],
     ) -> Self {
-        let mut frontends = assignment.addresses.len() * assignment.ports.len();
-        for (name, ports) in assignment.nodes() {
-            frontends += topology.host(name).map_or(0, |host| host.addresses_for(service).count()) * ports.len();
+        let on_nodes = assignment.nodes().map(|(name, ports)| {
+            (topology.host(name).map_or(0, |host| host.addresses_for(service, &assignment.only).count()), ports)
+        });
+        let (mut frontends, mut intervals) = (0, 0);
+        for (addresses, ports) in on_nodes.chain([(assignment.addresses.len(), &assignment.ports)]) {
+            frontends += addresses * weight(ports);
+            intervals += addresses * ports.ranges.len();
         }
         let mut backends = 0;
         for group in groups.iter().filter(|_| !assignment.delegated) {
@@ -55,7 +66,12 @@ impl Cost {
                 };
             }
         }
-        Self { frontends: frontends * PER_FRONTEND, backends, source_ranges: service.request.listed_cidrs }
+        Self { frontends: frontends * PER_FRONTEND, backends, source_ranges: service.request.listed_cidrs, intervals }
+    }
+
+    /// Whether the Service's budget also has room for the frontends of `other`.
+    pub(crate) fn has_room_beside(self, other: impl Iterator<Item = Self>) -> bool {
+        self.total() + other.map(|cost| cost.frontends).sum::<usize>() <= FOR_A_SERVICE
     }
 
     fn total(self) -> usize {
@@ -68,8 +84,13 @@ impl Cost {
 
     /// What it takes of the node's budget. A Service that is over its own takes nothing.
     pub(crate) fn charge(self) -> usize {
-        if self.is_within_budget() { self.total() } else { 0 }
+        if self.is_within_budget() { self.total() + self.intervals * OF_A_NODE_PER_RANGE } else { 0 }
     }
+}
+
+/// How many frontends these ports count as, on one address.
+pub(crate) fn weight(ports: &Ports) -> usize {
+    ports.declared.len() + ports.ranges.len() * FRONTENDS_PER_RANGE
 }
 
 /// The Services that a node has no room for. The oldest are served first.
@@ -89,7 +110,7 @@ pub(crate) fn over_node_budget<'a>(costs: impl Iterator<Item = (&'a Service, Cos
 
 impl fmt::Display for Cost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { frontends, backends, source_ranges } = self;
+        let Self { frontends, backends, source_ranges, .. } = self;
         write!(
             f,
             "{} nftables elements ({frontends} for ports on addresses, {backends} for endpoints, {source_ranges} for \

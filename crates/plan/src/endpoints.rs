@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use moorlb_net::{Family, Port, Protocol};
+use moorlb_net::{Family, Port, PortRange, Ports, Protocol};
 
 use crate::model::{Endpoint, Key, Node, Service, ServicePort, Slice, Snapshot};
 
@@ -22,6 +22,7 @@ pub struct Endpoints<'a> {
 pub(crate) struct PortGroup<'a> {
     /// Each with its target port.
     pub(crate) ports: Vec<(Port, u16)>,
+    pub(crate) ranges: BTreeSet<PortRange>,
     /// Each with the port of its endpoints, or with 0 if all slices agree on the target port.
     slices: Vec<(&'a Slice, u16)>,
 }
@@ -85,6 +86,11 @@ impl<'a> Endpoints<'a> {
         targets_in(self.slices(service).filter_map(with_number))
     }
 
+    /// All its endpoints in the same order, each with the port 0.
+    pub(crate) fn without_ports(&self, service: &Service) -> Vec<Target<'a>> {
+        targets_in(self.slices(service).map(|slice| (slice, 0)))
+    }
+
     /// The Service's ports, grouped without visiting any endpoint.
     pub(crate) fn groups(&self, service: &Service) -> Vec<PortGroup<'a>> {
         let slices: Vec<_> = self.slices(service).collect();
@@ -103,9 +109,17 @@ impl<'a> Endpoints<'a> {
             }
             groups.entry(numbers).or_default().push((port.port, target_port));
         }
+        // No slice lists the ranges, which lead to every endpoint.
+        let mut ranges = if service.has_port_ranges() { service.wanted_ports().ranges } else { BTreeSet::new() };
+        let every_slice = (!ranges.is_empty()).then(|| Vec::from_iter((0..slices.len()).map(|position| (position, 0))));
+        if let Some(numbers) = &every_slice {
+            groups.entry(numbers.clone()).or_default();
+        }
         let group = |(numbers, ports): (Vec<(usize, u16)>, _)| {
+            let has_ranges = every_slice.as_ref() == Some(&numbers);
+            let ranges = if has_ranges { std::mem::take(&mut ranges) } else { BTreeSet::new() };
             let slices = numbers.into_iter().map(|(position, number)| (slices[position], number)).collect();
-            PortGroup { ports, slices }
+            PortGroup { ports, ranges, slices }
         };
         groups.into_iter().map(group).collect()
     }
@@ -122,7 +136,7 @@ impl<'a> Endpoints<'a> {
         family: Option<Family>,
         is_kept: impl Fn(&Endpoint) -> bool,
     ) -> Vec<&'a Endpoint> {
-        let targets = targets_in(self.slices(service).map(|slice| (slice, 0)));
+        let targets = self.without_ports(service);
         let of_family = targets.iter().filter(|target| family.is_none_or(|family| target.family() == family));
         let endpoints: Vec<_> = of_family.map(|target| target.endpoint).filter(|one| is_kept(one)).collect();
         usable(&endpoints, |endpoint| endpoint)
@@ -180,7 +194,7 @@ impl<'a> PortGroup<'a> {
 #[derive(Default)]
 pub(crate) struct HostBackends<'a> {
     /// By the node's address that the pod has.
-    pods: BTreeMap<IpAddr, Vec<(&'a Endpoint, BTreeSet<Port>)>>,
+    pods: BTreeMap<IpAddr, Vec<(&'a Endpoint, Ports)>>,
 }
 
 impl<'a> HostBackends<'a> {
@@ -191,7 +205,7 @@ impl<'a> HostBackends<'a> {
                 let number = |target_port: u16| if *own_number == 0 { target_port } else { *own_number };
                 for endpoint in slice.endpoints.iter().filter(|endpoint| is_node_address(endpoint.address)) {
                     let same = group.ports.iter().filter(|(port, target_port)| port.number == number(*target_port));
-                    let ports = same.map(|(port, _)| *port).collect();
+                    let ports = Ports { declared: same.map(|(port, _)| *port).collect(), ranges: group.ranges.clone() };
                     backends.pods.entry(endpoint.address).or_default().push((endpoint, ports));
                 }
             }
@@ -200,9 +214,9 @@ impl<'a> HostBackends<'a> {
     }
 
     /// The pod that answers on this port of the node.
-    pub(crate) fn on(&self, node: &Node, port: Port) -> Option<&'a Endpoint> {
+    pub(crate) fn on(&self, node: &Node, port: PortRange) -> Option<&'a Endpoint> {
         let mut pods = node.addresses().filter_map(|address| self.pods.get(&address)).flatten();
-        pods.find(|(_, ports)| ports.contains(&port)).map(|(endpoint, _)| *endpoint)
+        pods.find(|(_, ports)| ports.overlaps(port)).map(|(endpoint, _)| *endpoint)
     }
 }
 

@@ -22,7 +22,7 @@ impl<'a> Entries<'a> {
         let topology = self.view.topology;
         let mut entries = Vec::new();
         for host in assignment.nodes().filter_map(|(name, _)| topology.host(name)) {
-            entries.extend(host.published(service).map(|address| (host, address)));
+            entries.extend(host.published(service, &assignment.only).into_iter().map(|address| (host, address)));
         }
         for &address in &assignment.addresses {
             let holder = self.lan.holder(address).filter(|_| assignment.l2);

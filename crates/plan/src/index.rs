@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use moorlb_net::{NodeId, Port};
 
 use crate::endpoints::{Endpoints, SliceIndex};
-use crate::model::{Changes, Endpoint, Key, Service, Snapshot};
+use crate::model::{Assignment, Changes, Endpoint, Key, NodeShare, Service, Snapshot};
 use crate::topology::Host;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -108,12 +108,13 @@ impl Index {
     }
 
     fn enter(&mut self, service: &Service) {
-        let Some(assignment) = service.assignment().filter(|assignment| !assignment.addresses.is_empty()) else {
-            return;
-        };
-        self.tenants.extend(assignment.addresses.iter().map(|address| (*address, service.key.clone())));
-        let binds_others = assignment.bgp && service.local_policy;
-        self.tenancies.insert(service.key.clone(), Tenancy { addresses: assignment.addresses.clone(), binds_others });
+        let Some(assignment) = service.assignment() else { return };
+        let addresses: Vec<_> = assignment.parts().flat_map(|part| &part.addresses).copied().collect();
+        if !addresses.is_empty() {
+            self.tenants.extend(addresses.iter().map(|address| (*address, service.key.clone())));
+            let binds_others = service.local_policy && assignment.parts().any(|part| part.bgp);
+            self.tenancies.insert(service.key.clone(), Tenancy { addresses, binds_others });
+        }
     }
 
     fn leave(&mut self, key: &Key) {
@@ -193,11 +194,13 @@ impl Touched {
 
     fn includes(&self, service: &Service, endpoints: &Endpoints<'_>) -> bool {
         let Some(assignment) = service.assignment() else { return false };
-        let by_kind = self.all
-            || (self.vips && !assignment.addresses.is_empty())
-            || (self.local_vips && assignment.l2 && service.local_policy);
-        let by_port = || assignment.shares.iter().any(|share| !share.ports.is_disjoint(&self.ports));
-        let by_node = || !self.nodes.is_empty() && assignment.nodes().any(|(name, _)| self.has_node(name));
+        let by_holding = |part: &Assignment| {
+            let has_port = |share: &NodeShare| self.ports.iter().any(|port| share.ports.overlaps(*port));
+            (self.vips && (!part.addresses.is_empty() || part.lease.is_some() || !part.only.is_empty()))
+                || (self.local_vips && part.l2 && service.local_policy)
+                || part.shares.iter().any(has_port)
+                || (!self.nodes.is_empty() && part.nodes().any(|(name, _)| self.has_node(name)))
+        };
         let by_endpoint = || {
             endpoints.all(service).any(|endpoint| {
                 let node = endpoint.node.as_deref().unwrap_or_default();
@@ -206,7 +209,7 @@ impl Touched {
                     || self.node_addresses.contains(&endpoint.address)
             })
         };
-        by_kind || by_port() || by_node() || by_endpoint()
+        self.all || assignment.parts().any(by_holding) || by_endpoint()
     }
 
     fn has_node(&self, name: &str) -> bool {

@@ -63,7 +63,7 @@ impl<'a> Summary<'a> {
             return None;
         }
         let policy = Policy::of(view, service, assignment);
-        let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
+        let protocols = service.wanted_ports().protocols();
         let (mut detours, mut exceptions) = (Vec::new(), Vec::new());
         let mut paths = BTreeSet::new();
         for (host, address) in entries.of(service, assignment) {

@@ -15,11 +15,13 @@ pub fn of_service(service: Service) -> Option<Service> {
 pub fn of_another_nodes_report(mut report: NodeReportStatus) -> NodeReportStatus {
     report.listeners.clear();
     report.unreachable.clear();
+    report.draining.clear();
     report.firewall = None;
     report.endpoints.iter_mut().for_each(|endpoints| endpoints.unreached.clear());
     report.bgp.iter_mut().flat_map(|bgp| &mut bgp.peerings).for_each(|peering| peering.route_checks = None);
     if let Some(l2) = &mut report.l2 {
         l2.holdings = Default::default();
+        l2.leases.clear();
     }
     if let Some(steer) = &mut report.steer {
         steer.traffic.clear();

@@ -3,10 +3,11 @@
 use moorlb_net::PortRange;
 use serde::{Deserialize, Serialize};
 
-/// SSH; etcd; the API server and RKE2's supervisor; the kubelet and its neighbours; VXLAN, Geneve and WireGuard
-/// overlays; NodePorts.
-pub const DEFAULT_RESERVED_PORTS: &str = "TCP/22,TCP/2379-2380,TCP/6443,TCP/9345,TCP/10250,TCP/10256-10259,\
-    UDP/4789,UDP/6081,UDP/8472,UDP/51820-51821,UDP/51871,TCP/30000-32767,UDP/30000-32767,SCTP/30000-32767";
+/// SSH; etcd; the API server and RKE2's supervisor; the kubelet and its neighbours. Each can be idle for a while and
+/// must then find its port free. Any other port is the host's while something listens on it.
+pub const DEFAULT_RESERVED_PORTS: &str = "TCP/22,TCP/2379-2380,TCP/6443,TCP/9345,TCP/10250,TCP/10256-10259";
+
+pub const DEFAULT_DRAIN_TIMEOUT: u32 = 300;
 
 pub const DEFAULT_MAX_NODES: u16 = 32;
 
@@ -19,6 +20,10 @@ pub struct Settings {
     pub max_nodes: u16,
     /// Ports that no Service gets on a node's address.
     pub reserved_ports: Vec<PortRange>,
+    /// The most seconds for which an old address waits for its connections to end.
+    pub drain_timeout: u32,
+    /// Keeps the DHCP leases of two clusters on one LAN apart.
+    pub cluster_id: String,
     /// Whether the API server stores `ipMode`. Without it kube-proxy always forwards.
     pub ip_mode_supported: bool,
     /// The TCP port of the controller's own metrics and probes.
@@ -35,6 +40,8 @@ impl Default for Settings {
             default_class: true,
             max_nodes: DEFAULT_MAX_NODES,
             reserved_ports: DEFAULT_RESERVED_PORTS.split(',').filter_map(|range| range.parse().ok()).collect(),
+            drain_timeout: DEFAULT_DRAIN_TIMEOUT,
+            cluster_id: String::new(),
             ip_mode_supported: true,
             metrics_port: None,
             metallb_namespace: None,

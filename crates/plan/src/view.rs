@@ -3,7 +3,7 @@
 use crate::endpoints::Endpoints;
 use crate::index::Index;
 use crate::model::Snapshot;
-use crate::pools::Pools;
+use crate::pools::{Catalog, Pools};
 use crate::topology::Topology;
 
 /// What is worked out from a snapshot and can be kept up to date with it.
@@ -11,6 +11,7 @@ use crate::topology::Topology;
 pub struct Derived {
     pub(crate) index: Index,
     pub(crate) topology: Topology,
+    pub(crate) catalog: Catalog,
 }
 
 /// Cheap to make, whatever the number of Services and nodes.
@@ -24,7 +25,7 @@ pub struct View<'a> {
 
 impl Derived {
     pub fn of(snapshot: &Snapshot) -> Self {
-        Self { index: Index::of(snapshot), topology: Topology::of(snapshot) }
+        Self { index: Index::of(snapshot), topology: Topology::of(snapshot), catalog: Catalog::of(snapshot) }
     }
 
     pub fn view<'a>(&'a self, snapshot: &'a Snapshot) -> View<'a> {
@@ -33,7 +34,7 @@ impl Derived {
             index: &self.index,
             topology: &self.topology,
             endpoints: Endpoints::indexed(snapshot, &self.index.slices),
-            pools: Pools::check(snapshot),
+            pools: Pools::of(snapshot, &self.catalog),
         }
     }
 }

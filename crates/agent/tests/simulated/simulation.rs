@@ -188,6 +188,7 @@ impl Simulation {
                 self.snapshot.reports.insert(owner.name.clone(), NodeReportStatus::clone(&status));
                 return Some(Event::Cluster(Changes { nodes: [owner.name].into(), ..Changes::default() }));
             }
+            Command::FindConnections(routes) => return Some(Event::Connections(routes)),
             Command::RenewLease(_) => return Some(Event::LeaseRenewed(Ok(()))),
             Command::RemoveEbpf => world.ebpf.clear(),
             Command::L2(plan) => world.vips = plan.elections.values().map(BTreeMap::len).sum(),

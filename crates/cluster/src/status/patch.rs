@@ -50,8 +50,8 @@ impl StatusPatch {
         }
         if wanted.assignment != status.assignment.as_ref() {
             conditions.push(wanted.assignment.map_or(removal(condition::ASSIGNED), |assignment| {
-                let reason = if assignment.is_empty() { "Waiting" } else { "Assigned" };
-                entry(condition::ASSIGNED, !assignment.is_empty(), reason, &assignment.encode(), now)
+                let reason = if assignment.has_addresses() { "Assigned" } else { "Waiting" };
+                entry(condition::ASSIGNED, assignment.has_addresses(), reason, &assignment.encode(), now)
             }));
         }
         let mut patch = serde_json::Map::new();

@@ -23,9 +23,11 @@ pub(super) fn patches(snapshot: &Snapshot, plan: &Plan, now: i64) -> Vec<StatusP
 }
 
 fn of_pool(pool: &Pool, verdict: &PoolVerdict, now: i64) -> Option<StatusPatch> {
-    let PoolVerdict { ready, reason, message, ipv4, ipv6 } = verdict.clone();
+    let PoolVerdict { ready, reason, message, ipv4, ipv6, prefix, .. } = verdict.clone();
     let conditions = vec![ready_condition(&pool.status.conditions, pool.generation, (ready, reason, message), now)];
-    let status = AddressPoolStatus { used: ipv4.used + ipv6.used, ipv4, ipv6, conditions };
+    // A merge patch that leaves it out would not remove it.
+    let prefix = prefix.map(|prefix| prefix.to_string()).or(pool.status.prefix.as_ref().map(|_| String::new()));
+    let status = AddressPoolStatus { used: ipv4.used + ipv6.used, ipv4, ipv6, prefix, conditions };
     (status != pool.status).then(|| StatusPatch::of_resource::<AddressPool>(&pool.name, &status))
 }
 

@@ -59,7 +59,7 @@ struct Sent {
     uid: String,
     version: String,
     ingress: Option<Ingress>,
-    event: Option<Box<Event>>,
+    events: Vec<Event>,
 }
 
 /// A write that may still take effect, because the snapshot has the version that it was made for.
@@ -167,9 +167,9 @@ impl StatusWriter {
         if let Some(ingress) = &sent.ingress {
             self.rivals.wrote(&sent.key, &sent.uid, ingress, Instant::now());
         }
-        if let Some(event) = sent.event {
+        for event in sent.events {
             tracing::info!(service = %sent.key, reason = event.reason, "{}", event.message);
-            self.events.publish(event);
+            self.events.publish(Box::new(event));
         }
     }
 
@@ -188,7 +188,9 @@ impl StatusWriter {
         let ready = Some((decision.reason, decision.message.as_str()));
         let assignment = (self.role == Role::Controller).then_some(&decision.assignment);
         let patch = StatusPatch::of_service(service, Wanted { ingress, ready, assignment }, now)?;
-        let sent = Sent { ingress: ingress.cloned(), event: event(service, &decision), ..Sent::to(service) };
+        let warning = decision.warning.as_ref().map(|(reason, message)| events::about(service, false, reason, message));
+        let events = warning.into_iter().chain(event(service, &decision)).map(|event| *event).collect();
+        let sent = Sent { ingress: ingress.cloned(), events, ..Sent::to(service) };
         Some(Write { patch, assignment: decision.assignment, sent })
     }
 }
@@ -200,7 +202,7 @@ impl Sent {
             uid: service.uid.clone(),
             version: service.resource_version.clone(),
             ingress: None,
-            event: None,
+            events: Vec::new(),
         }
     }
 }
@@ -221,7 +223,7 @@ async fn write_round(client: Client, patches: Vec<StatusPatch>) -> bool {
 fn release(service: &Service, now: i64) -> Option<Write> {
     let patch = StatusPatch::release(service, now)?;
     let event = events::about(service, true, "Released", "MoorLB no longer serves this Service.");
-    Some(Write { patch, assignment: Assignment::default(), sent: Sent { event: Some(event), ..Sent::to(service) } })
+    Some(Write { patch, assignment: Assignment::default(), sent: Sent { events: vec![*event], ..Sent::to(service) } })
 }
 
 /// An Event for a new reason or new addresses; not for every rewording.
@@ -236,5 +238,7 @@ fn event(service: &Service, decision: &Decision) -> Option<Box<Event>> {
     } else if service.status.ready.as_ref().is_some_and(|ready| ready.reason == reason) {
         return None;
     }
-    (decision.reason != Reason::Probing).then(|| events::about(service, decision.reason.is_ready(), &reason, &message))
+    let is_first_wait = decision.reason == Reason::AwaitingLease && service.status.ready.is_none();
+    (decision.reason != Reason::Probing && !is_first_wait)
+        .then(|| events::about(service, decision.reason.is_ready(), &reason, &message))
 }

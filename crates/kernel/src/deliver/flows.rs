@@ -9,13 +9,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use moorlb_net::rules::{BackendGroup, ServiceRules};
-use moorlb_net::{Family, Frontend, Protocol};
+use moorlb_net::{Family, Frontend, PortRange, Protocol};
 
 use crate::conntrack::{self, Among, Flow};
 
 /// Frontends whose flows must be looked at. They are kept until a flush succeeds.
 #[derive(Default)]
-pub(super) struct Suspects(BTreeMap<Frontend, Suspect>);
+pub(super) struct Suspects(BTreeMap<Span, Suspect>);
+
+/// A frontend and its last port.
+type Span = (Frontend, u16);
 
 #[derive(Default)]
 struct Suspect {
@@ -27,7 +30,7 @@ struct Suspect {
 
 impl Suspects {
     /// Notes frontends that are leaving the tables, if only to come back by [`Self::arrive`].
-    pub(super) fn leave(&mut self, frontends: impl IntoIterator<Item = Frontend>, was_ours: bool) {
+    pub(super) fn leave(&mut self, frontends: impl IntoIterator<Item = Span>, was_ours: bool) {
         for frontend in frontends {
             let suspect = self.0.entry(frontend).or_default();
             suspect.was_ours |= was_ours;
@@ -36,28 +39,41 @@ impl Suspects {
     }
 
     pub(super) fn leave_service(&mut self, rules: &ServiceRules) {
-        self.leave(rules.routes.iter().map(|route| route.frontend), !rules.delegated);
+        self.leave(spans(rules), !rules.delegated);
     }
 
     pub(super) fn arrive(&mut self, rules: &Arc<ServiceRules>) {
-        for frontend in rules.routes.iter().map(|route| route.frontend) {
+        for frontend in spans(rules) {
             self.0.entry(frontend).or_default().rules = Some(Arc::clone(rules));
         }
     }
 
     pub(super) fn flush(&mut self, protocols: &[Protocol]) -> io::Result<()> {
-        let is_due = |frontend: &Frontend| protocols.contains(&frontend.port.protocol);
-        let kind = |frontend: &Frontend| (Family::of(frontend.address), frontend.port.protocol);
-        let kinds: BTreeSet<_> = self.0.keys().filter(|frontend| is_due(frontend)).map(kind).collect();
+        let is_due = |(frontend, _): &Span| protocols.contains(&frontend.port.protocol);
+        let kind = |(frontend, _): &Span| (Family::of(frontend.address), frontend.port.protocol);
+        let kinds: BTreeSet<_> = self.0.keys().filter(|span| is_due(span)).map(kind).collect();
+        let ranges: Vec<_> = self.0.iter().filter(|((first, last), _)| first.port.number < *last).collect();
         for (family, protocol) in kinds {
             let among = if protocol == Protocol::Udp { Among::All } else { Among::Unanswered };
             conntrack::delete(family, protocol, among, |flow| {
-                self.0.get(&flow.frontend).is_some_and(|one| is_stale(flow, one.was_ours, one.rules.as_deref()))
+                let (frontend, number) = (flow.frontend, flow.frontend.port.number);
+                let covering = ranges.iter().filter(|((first, last), _)| {
+                    first.address == frontend.address
+                        && PortRange { last: *last, ..first.port.into() }.contains(frontend.port)
+                });
+                let mut suspects = self.0.get(&(frontend, number)).into_iter().chain(covering.map(|(_, one)| *one));
+                let was_ours = suspects.clone().any(|one| one.was_ours);
+                let is_suspect = suspects.clone().next().is_some();
+                is_suspect && is_stale(flow, was_ours, suspects.find_map(|one| one.rules.as_deref()))
             })?;
         }
-        self.0.retain(|frontend, _| !is_due(frontend));
+        self.0.retain(|span, _| !is_due(span));
         Ok(())
     }
+}
+
+fn spans(rules: &ServiceRules) -> impl Iterator<Item = Span> {
+    rules.routes.iter().map(|route| (route.frontend, route.ports().last))
 }
 
 /// Whether `new` keeps every flow that `old` does. Reading the tracked flows is dear, and many changes only add pods,
@@ -88,7 +104,8 @@ fn has_backend(rules: &ServiceRules, flow: &Flow) -> bool {
     let Some(route) = rules.route(&flow.frontend) else { return false };
     let Some(group) = rules.groups.get(route.group) else { return false };
     let mut backends = group.backends().chain(group.draining.iter());
-    backends.any(|backend| SocketAddr::new(backend.address, backend.port.unwrap_or(route.target_port)) == flow.backend)
+    let port = if route.is_range() { flow.frontend.port.number } else { route.target_port };
+    backends.any(|backend| SocketAddr::new(backend.address, backend.port.unwrap_or(port)) == flow.backend)
 }
 
 #[cfg(test)]
@@ -103,14 +120,25 @@ mod tests {
     }
 
     fn flow_to(backend: &str) -> Flow {
-        Flow { client: ([198, 51, 100, 7], 4000).into(), frontend: frontend(), backend: backend.parse().unwrap() }
+        Flow {
+            client: ([198, 51, 100, 7], 4000).into(),
+            frontend: frontend(),
+            backend: backend.parse().unwrap(),
+            is_open: true,
+        }
     }
 
     #[test]
     fn only_flows_to_removed_endpoints_or_from_barred_clients_are_stale() {
         let backend = |host, port| Backend { address: [10, 0, 0, host].into(), port, local: false };
         let rules = ServiceRules {
-            routes: vec![Route { frontend: frontend(), entrance: Entrance::Floating, group: 0, target_port: 53 }],
+            routes: vec![Route {
+                frontend: frontend(),
+                further_ports: 0,
+                entrance: Entrance::Floating,
+                group: 0,
+                target_port: 53,
+            }],
             groups: vec![BackendGroup {
                 inside: [backend(1, None), backend(4, Some(54))].into(),
                 draining: [backend(2, None)].into(),

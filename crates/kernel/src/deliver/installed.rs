@@ -10,10 +10,15 @@ use super::numbers::Class;
 use super::ruleset::MAX_CLIENTS;
 use crate::nft::{self, Element, TABLE};
 
-/// The frontends that the kernel translates. `None` without the table.
-pub(super) fn frontends(family: Family) -> Option<Vec<Frontend>> {
-    let elements = nft::elements(family, TABLE, "frontends").ok()?;
-    Some(elements.iter().filter_map(|element| frontend(family, &element.key)).collect())
+/// The frontends that the kernel translates, each with its last port. `None` without the table.
+pub(super) fn frontends(family: Family) -> Option<Vec<(Frontend, u16)>> {
+    let mut elements = nft::elements(family, TABLE, "frontends").ok()?;
+    elements.extend(nft::elements(family, TABLE, "range_frontends").unwrap_or_default());
+    let read = |element: &Element| {
+        let first = frontend(family, &element.key)?;
+        Some((first, frontend(family, &element.last_key).unwrap_or(first).port.number))
+    };
+    Some(elements.iter().filter_map(read).collect())
 }
 
 /// The remembered clients, each with the time that it has left.

@@ -1,6 +1,7 @@
 //! The rules. They are the same whatever the Services are, except for one chain for each affinity timeout in use.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use moorlb_net::affinity::{BUCKET_SEED, BUCKETS, POD_PRIORITY};
@@ -125,6 +126,10 @@ fn expand(text: String, family: Family) -> String {
         ("$timeout", "meta priority set meta priority map @timeouts"),
         ("$frontend", "$ip daddr . meta l4proto . th dport"),
         ("$addressed", "ct original $ip daddr . meta l4proto . ct original proto-dst"),
+        // For an interval, nft 1.0.6 would swap the one byte of `meta l4proto`, which new kernels refuse.
+        ("$in_range", "$ip daddr . ct protocol . th dport"),
+        ("$was_in_range", "ct original $ip daddr . ct protocol . ct original proto-dst"),
+        ("$was_ranged", "ct original $ip daddr @ranged $transport"),
         ("$transport", "meta l4proto { tcp, udp, sctp }"),
         ("$connection", "ct id . th sport"),
         ("$client", client_key(family)),
@@ -133,8 +138,25 @@ fn expand(text: String, family: Family) -> String {
         ("$icmp", if family == Family::V4 { "icmp" } else { "icmpv6" }),
         ("$ip", keyword(family)),
     ];
-    let text = classes.iter().fold(text, |text, (word, class)| text.replace(word, &Class(*class).to_string()));
+    let text =
+        classes.iter().fold(with_ranges(&text), |text, (word, class)| text.replace(word, &Class(*class).to_string()));
     phrases.iter().fold(text, |text, (word, phrase)| text.replace(word, phrase))
+}
+
+/// Follows each rule that looks a frontend up by the same rule for ranges of ports.
+fn with_ranges(text: &str) -> String {
+    const TWINS: [(&str, &str); 5] = [
+        ("$frontend @frontends", "$ip daddr @ranged $in_range @range_frontends"),
+        ("$frontend @onward", "$ip daddr @ranged $in_range @range_onward"),
+        ("$group", "$ip daddr @ranged meta priority set $in_range map @range_groups"),
+        ("$original @frontends", "$was_ranged $was_in_range @range_frontends"),
+        ("$original_group", "$was_ranged meta priority set $was_in_range map @range_groups"),
+    ];
+    let with_twin = |line: &str| match TWINS.iter().find(|(lookup, _)| line.contains(lookup)) {
+        Some((lookup, twin)) => format!("{line}\n{}\n", line.replace(lookup, twin)),
+        None => format!("{line}\n"),
+    };
+    text.lines().map(with_twin).collect()
 }
 
 /// The Service and the client's address. Of IPv6 only the /64 and the last 32 bits fit.
@@ -152,8 +174,24 @@ pub(super) fn add_marking(family: Family, Mark { value, mask }: Mark) -> String 
 }
 
 pub(super) fn delete_marking(family: Family) -> String {
-    let delete = |chain| format!("delete chain {} {TABLE} {chain}\n", keyword(family));
-    ["mark_forward", "unmark_forward", "set_mark"].map(delete).concat()
+    delete_chains(family, include_str!("marking.nft"))
+}
+
+/// `own` is the node's address.
+pub(super) fn add_localhost(own: IpAddr) -> String {
+    let loopback = if own.is_ipv4() { "127.0.0.1" } else { "::1" };
+    let text = include_str!("localhost.nft").replace("$own", &own.to_string()).replace("$loopback", loopback);
+    expand(text, Family::of(own))
+}
+
+pub(super) fn delete_localhost(own: IpAddr) -> String {
+    delete_chains(Family::of(own), include_str!("localhost.nft"))
+}
+
+/// The last first, since a chain can lead only to an earlier one.
+fn delete_chains(family: Family, template: &str) -> String {
+    let names = template.lines().rev().filter_map(|line| line.trim().strip_prefix("chain ")?.strip_suffix(" {"));
+    names.map(|chain| format!("delete chain {} {TABLE} {chain}\n", keyword(family))).collect()
 }
 
 pub(super) fn renew(family: Family, expiry: Duration) -> String {

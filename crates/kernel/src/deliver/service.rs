@@ -75,14 +75,20 @@ impl Table<'_, '_> {
 
     fn route(&mut self, route: &Route) {
         let Frontend { address, port } = route.frontend;
-        let key = format!("{address} . {} . {}", port.protocol.number(), port.number);
-        self.elements.map(self.family, "groups", &key, Class(self.numbers.of(Part::Group(route.group))));
+        let mut key = format!("{address} . {} . {}", port.protocol.number(), port.number);
+        let mut sets = ["groups", "frontends", "onward"];
+        if route.is_range() {
+            key += &format!("-{}", route.ports().last);
+            sets = ["range_groups", "range_frontends", "range_onward"];
+        }
+        let [groups, frontends, onward] = sets;
+        self.elements.map(self.family, groups, &key, Class(self.numbers.of(Part::Group(route.group))));
         if self.rules.delegated {
             return self.elements.set(self.family, "delegated", &key);
         }
-        self.elements.set(self.family, "frontends", &key);
+        self.elements.set(self.family, frontends, &key);
         if self.rules.onward.binary_search(&route.frontend).is_ok() {
-            self.elements.set(self.family, "onward", &key);
+            self.elements.set(self.family, onward, &key);
         }
         if route.target_port != port.number {
             self.elements.map(self.family, "target_ports", &key, route.target_port);

@@ -18,6 +18,8 @@ pub(super) struct Tables {
     services: BTreeMap<ServiceId, (Arc<ServiceRules>, Numbers)>,
     taken: Taken,
     vips: Shared<IpAddr>,
+    /// The addresses with ranges of ports.
+    ranged: Shared<IpAddr>,
     timeouts: Shared<u32>,
 }
 
@@ -53,8 +55,15 @@ impl Tables {
         }
         add_node(&mut old, &self.node, &vips.removed);
         add_node(&mut new, node, &vips.added);
+        let ranged = self.ranged.change(ranged_of(&before), ranged_of(&after));
+        for (elements, addresses) in [(&mut old, ranged.removed), (&mut new, ranged.added)] {
+            addresses.into_iter().for_each(|address| elements.set(Family::of(address), "ranged", address));
+        }
 
         let mut script = new.script_from(&old, families);
+        let [lent, to_lend] = [&self.node, node].map(|node| lent_to_localhost(node, families));
+        script.extend(lent.difference(&to_lend).map(|own| ruleset::delete_localhost(*own)));
+        script.extend(to_lend.difference(&lent).map(|own| ruleset::add_localhost(*own)));
         for family in families.iter().filter(|_| node.mark != self.node.mark) {
             script.extend(self.node.mark.map(|_| ruleset::delete_marking(*family)));
             script.extend(node.mark.map(|mark| ruleset::add_marking(*family, mark)));
@@ -91,6 +100,16 @@ impl Tables {
 
 fn vips_of(services: &[Arc<ServiceRules>]) -> impl Iterator<Item = IpAddr> {
     services.iter().flat_map(|rules| rules.vips.iter().copied())
+}
+
+fn ranged_of(services: &[Arc<ServiceRules>]) -> impl Iterator<Item = IpAddr> {
+    let routes = services.iter().flat_map(|rules| &rules.routes);
+    routes.filter(|route| route.is_range()).map(|route| route.frontend.address)
+}
+
+fn lent_to_localhost(node: &NodeRules, families: &[Family]) -> BTreeSet<IpAddr> {
+    let own = node.node_addresses.iter().copied();
+    own.filter(|own| node.serves_localhost && families.contains(&Family::of(*own))).collect()
 }
 
 fn timeouts_of(services: &[Arc<ServiceRules>]) -> impl Iterator<Item = u32> {
@@ -169,7 +188,13 @@ mod tests {
         let address = [192, 0, 2, 1].into();
         let frontend = Frontend { address, port: Port { protocol: Protocol::Tcp, number: port } };
         ServiceRules {
-            routes: vec![Route { frontend, entrance: Entrance::Floating, group: 0, target_port: 8080 }],
+            routes: vec![Route {
+                frontend,
+                further_ports: 0,
+                entrance: Entrance::Floating,
+                group: 0,
+                target_port: 8080,
+            }],
             groups: vec![BackendGroup { inside: Arc::clone(&list), outside: list, ..BackendGroup::default() }],
             vips: vec![address],
             ..ServiceRules::default()

@@ -16,6 +16,7 @@ const NFTA_LIST_ELEM: u16 = 1;
 const NFTA_SET_ELEM_KEY: u16 = 1;
 const NFTA_SET_ELEM_DATA: u16 = 2;
 const NFTA_SET_ELEM_EXPIRATION: u16 = 5;
+const NFTA_SET_ELEM_KEY_END: u16 = 10;
 const NFTA_OBJ_TABLE: u16 = 1;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
@@ -24,6 +25,8 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 /// As the kernel stores it: each part of a concatenation is padded to four bytes.
 pub(crate) struct Element {
     pub(crate) key: Vec<u8>,
+    /// Empty unless it is an interval of concatenations.
+    pub(crate) last_key: Vec<u8>,
     pub(crate) value: Vec<u8>,
     pub(crate) expires_in: Option<Duration>,
 }
@@ -34,6 +37,7 @@ pub(crate) fn elements(family: Family, table: &str, set: &str) -> io::Result<Vec
     each_element(protocol_family(family), table, set, |element| {
         elements.push(Element {
             key: element.data(NFTA_SET_ELEM_KEY).to_vec(),
+            last_key: element.data(NFTA_SET_ELEM_KEY_END).to_vec(),
             value: element.data(NFTA_SET_ELEM_DATA).to_vec(),
             expires_in: element.u64(NFTA_SET_ELEM_EXPIRATION).map(Duration::from_millis),
         });

@@ -136,7 +136,8 @@ impl Pods {
 
 /// The routes that eBPF has a part in.
 pub(super) fn steered(rules: &ServiceRules) -> impl Iterator<Item = (&Route, &Spread)> {
-    rules.routes.iter().filter_map(|route| Some((route, rules.groups.get(route.group)?.spread.as_ref()?)))
+    let from_the_network = rules.routes.iter().filter(|route| !route.frontend.address.is_loopback());
+    from_the_network.filter_map(|route| Some((route, rules.groups.get(route.group)?.spread.as_ref()?)))
 }
 
 pub(super) fn needs_egress_hook(rules: &ServiceRules) -> bool {

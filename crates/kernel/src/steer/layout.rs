@@ -1,8 +1,9 @@
 //! The maps' keys and values, as `bpf/maps.h` declares them. None has padding, on any architecture.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Subnets};
+use moorlb_net::rules::Route;
 use moorlb_net::{Frontend, affinity, mix};
 
 pub(super) const TICK_SHIFT: u32 = 27;
@@ -56,6 +57,7 @@ macro_rules! plain_data {
 plain_data! {
     struct Settings { seed: u64, renewed: i64, expiry: i64 }
     struct FrontendKey { address: [u8; 16], port: [u8; 2], protocol: u8, zero: [u8; 5] }
+    struct BlockKey { bits: u32, address: [u8; 16], zero: u8, protocol: u8, port: [u8; 2] }
     struct FrontendValue { choices: [u64; GENERATIONS], service: u64, ranges: u32, flags: u32 }
     struct Table { members: [u32; MEMBERS], buckets: [u8; BUCKETS], zero: [u8; 3] }
     struct PodSet { all: [u32; POD_BUCKETS], local: [u32; POD_BUCKETS], timeout: u32 }
@@ -88,6 +90,19 @@ impl From<&Frontend> for FrontendKey {
             protocol: frontend.port.protocol.number(),
             zero: [0; 5],
         }
+    }
+}
+
+impl BlockKey {
+    /// The fewest aligned blocks that cover a route's ports: 30 at most, and none for a single port.
+    pub(super) fn all_of(route: &Route) -> impl Iterator<Item = Self> + use<> {
+        let FrontendKey { address, protocol, .. } = (&route.frontend).into();
+        let [first, last] = [route.ports().first, route.ports().last].map(|port| Ipv4Addr::from_bits(port.into()));
+        let blocks = route.is_range().then(|| Ipv4Subnets::new(first, last, 0)).into_iter().flatten();
+        blocks.map(move |block| {
+            let [_, _, port @ ..] = block.addr().octets();
+            Self { bits: 128 + u32::from(block.prefix_len()), address, zero: 0, protocol, port }
+        })
     }
 }
 

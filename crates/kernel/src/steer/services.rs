@@ -8,10 +8,12 @@ use aya::Pod;
 use aya::maps::{HashMap, Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
 use ipnet::IpNet;
 use moorlb_net::NodeId;
-use moorlb_net::rules::{ServiceId, ServiceRules};
+use moorlb_net::rules::{Route, ServiceId, ServiceRules};
 
 use super::image::{self, Group};
-use super::layout::{Counts, FrontendKey, FrontendValue, PodKey, PodSet, PodValue, RangeKey, Table, is_table};
+use super::layout::{
+    BlockKey, Counts, FrontendKey, FrontendValue, PodKey, PodSet, PodValue, RangeKey, Table, is_table,
+};
 use super::maps::{ByName, Mirror, capacity, take};
 use super::tables::Choice;
 use super::usage::{Usage, Use};
@@ -20,6 +22,7 @@ pub(super) struct ServiceMaps {
     pub(super) frontends: Mirror<FrontendKey, FrontendValue>,
     /// The keys of `frontends`, each with its Service. A set for each Service would take five times the room.
     owned: BTreeSet<(ServiceId, FrontendKey)>,
+    blocks: Mirror<BlockKey, FrontendKey>,
     pub(super) tables: Shared<u64, Table>,
     pub(super) ranges: Shared<RangeKey, u8>,
     pub(super) pod_sets: Shared<u64, PodSet>,
@@ -54,6 +57,7 @@ impl ServiceMaps {
         let mut maps = Self {
             frontends: Mirror::new(take(maps, "moorlb_fronts_1")?)?,
             owned: BTreeSet::new(),
+            blocks: Mirror::new(take(maps, "moorlb_blocks_1")?)?,
             tables: Shared::new(take(maps, "moorlb_tables_1")?, |key| *key)?,
             ranges: Shared::new(take(maps, "moorlb_ranges_1")?, |key: &RangeKey| key.ranges.into())?,
             pod_sets: Shared::new(take(maps, "moorlb_sets_1")?, |key| *key)?,
@@ -74,6 +78,7 @@ impl ServiceMaps {
     /// Forgets what is known of the maps, and reads them.
     pub(super) fn reread(&mut self) -> Result<(), MapError> {
         self.frontends.reread()?;
+        self.blocks.reread()?;
         self.tables.reread()?;
         self.ranges.reread()?;
         self.pod_sets.reread()?;
@@ -111,13 +116,19 @@ impl ServiceMaps {
         let staying: BTreeSet<_> = steered.iter().map(|(id, _)| *id).collect();
         affected.difference(&staying).try_for_each(|id| self.remove_counter(*id))?;
 
+        let mut blocks = self.blocks.known.clone();
+        blocks.retain(|_, key| self.frontends.known.contains_key(key) && !wanted.contains(key));
         let mut full = BTreeSet::new();
         for (id, rules) in steered {
             self.add_counter(id)?;
-            if !self.write_service(node, id, rules)? {
+            let own: Vec<_> = blocks_of(rules).collect();
+            let has_room = blocks.len() + own.len() <= self.blocks.capacity;
+            blocks.extend(own.into_iter().filter(|_| has_room));
+            if !self.write_service(node, id, rules)? || !has_room {
                 full.insert(id);
             }
         }
+        self.blocks.replace(&blocks)?;
         self.tables.free_unused()?;
         self.ranges.free_unused()?;
         self.pod_sets.free_unused()?;
@@ -289,4 +300,12 @@ impl<K: Pod + Ord, V: Pod> Shared<K, V> {
 
 fn keys_of(rules: &ServiceRules) -> impl Iterator<Item = FrontendKey> {
     image::steered(rules).map(|(route, _)| FrontendKey::from(&route.frontend))
+}
+
+fn blocks_of(rules: &ServiceRules) -> impl Iterator<Item = (BlockKey, FrontendKey)> {
+    let blocks = |(route, _): (&Route, _)| {
+        let key = FrontendKey::from(&route.frontend);
+        BlockKey::all_of(route).map(move |block| (block, key))
+    };
+    image::steered(rules).flat_map(blocks)
 }

@@ -78,7 +78,7 @@ pub(crate) fn group(backends: Arc<[Backend]>) -> BackendGroup {
 
 pub(crate) fn route(address: IpAddr, protocol: Protocol, number: u16) -> Route {
     let frontend = Frontend { address, port: Port { protocol, number } };
-    Route { frontend, entrance: Entrance::Floating, group: 0, target_port: TARGET_PORT }
+    Route { frontend, further_ports: 0, entrance: Entrance::Floating, group: 0, target_port: TARGET_PORT }
 }
 
 /// TCP ports on the family's VIP.

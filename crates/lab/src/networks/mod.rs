@@ -3,6 +3,7 @@
 mod distance;
 mod endpoints;
 mod firewalls;
+mod home_routers;
 mod hypervisors;
 mod managed;
 mod programs;
@@ -13,6 +14,7 @@ mod vpn;
 mod wire;
 
 pub use firewalls::{Iptables, Ufw};
+pub use home_routers::{Advertiser, DhcpLease, DhcpProgram, DhcpServer};
 pub use hypervisors::Hypervisors;
 pub use managed::{Captured, NeighborCapture};
 pub use programs::Attached;

@@ -5,7 +5,8 @@ use ipnet::IpNet;
 use moorlb_agent::HostFacts;
 use moorlb_api::host::HostReport;
 use moorlb_api::report::{Finding, NodeReportStatus};
-use moorlb_kernel::{host, listeners, nft};
+use moorlb_kernel::{conntrack, host, listeners, nft};
+use moorlb_net::rules::Route;
 use moorlb_net::{Family, Links};
 
 use super::firewall::Firewall;
@@ -41,6 +42,11 @@ pub(crate) fn require_capabilities() -> Result<()> {
         bail!("this needs the capabilities {}: run as root, or add them to the container", missing.join(" and "));
     }
     Ok(())
+}
+
+/// If the kernel cannot tell, all count as in use, so that a drain runs to its timeout.
+pub(super) fn in_use(routes: Vec<Route>) -> Vec<Route> {
+    conntrack::in_use(&routes).inspect_err(|error| tracing::debug!(%error, "cannot list connections")).unwrap_or(routes)
 }
 
 impl Host {

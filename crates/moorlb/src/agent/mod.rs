@@ -190,6 +190,7 @@ impl Agent {
             Command::InspectHost { set_up, firewall } => {
                 self.host.ask(|host| Event::Host(Box::new(host.inspect(set_up, firewall))));
             }
+            Command::FindConnections(routes) => self.host.ask(move |_| Event::Connections(host::in_use(routes))),
             Command::Nft(job) => self.nftables.ask(|deliver| Event::Nft(nftables::run(deliver, job))),
             Command::Ebpf(job) => self.ebpf.ask(|ebpf| Event::Ebpf(ebpf.run(job))),
             Command::SendProbes(probes) => self.ebpf.run(move |ebpf| ebpf.send(&probes)),

@@ -3,6 +3,7 @@
 pub(crate) mod cleanup;
 pub(crate) mod doctor;
 pub(crate) mod explain;
+pub(crate) mod export;
 mod holders;
 pub(crate) mod manifests;
 pub(crate) mod migrate;

@@ -102,3 +102,13 @@ pub(super) fn paragraph(lead: &str, text: &str) -> String {
     }
     lines.join("\n") + "\n"
 }
+
+/// One document for each.
+pub(super) fn yaml(objects: &[impl Serialize]) -> Vec<String> {
+    let document = |object| match serde_saphyr::to_string(object).ok()? {
+        yaml if escape::text(&yaml) == yaml => Some(yaml),
+        // Printing escapes it, which keeps a value only between double quotes. JSON is YAML that always has them.
+        _ => Some(serde_json::to_string_pretty(object).ok()? + "\n"),
+    };
+    objects.iter().filter_map(document).collect()
+}

@@ -54,7 +54,9 @@ fn pools(samples: &mut Samples, plan: &Plan) {
             // A family that the pool lacks is not a full one.
             if name != NODES_POOL && verdict.ready && (usage.used > 0 || usage.free > 0) {
                 samples.set(&catalog::POOL_USED, &[name, &family.to_string()], usage.used);
-                samples.set(&catalog::POOL_FREE, &[name, &family.to_string()], usage.free);
+                if !(verdict.is_leased && family == Family::V4) {
+                    samples.set(&catalog::POOL_FREE, &[name, &family.to_string()], usage.free);
+                }
             }
         }
     }

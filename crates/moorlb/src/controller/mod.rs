@@ -13,12 +13,13 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use moorlb_api::{AddressPool, BgpPeer, NodeReport};
 use moorlb_cluster::events::Events;
 use moorlb_cluster::lease::{Election, Liveness};
+use moorlb_cluster::memory::MemoryStore;
 use moorlb_cluster::status::{Role, StatusWriter};
 use moorlb_cluster::{ApiError, Cluster, Watches, heartbeat_key, snapshot, until_answered};
 use moorlb_net::PortRange;
 use moorlb_net::Throttle;
 use moorlb_plan::assign::{self, Inputs};
-use moorlb_plan::settings::{DEFAULT_MAX_NODES, DEFAULT_RESERVED_PORTS};
+use moorlb_plan::settings::{DEFAULT_DRAIN_TIMEOUT, DEFAULT_MAX_NODES, DEFAULT_RESERVED_PORTS};
 use moorlb_plan::{Settings, Snapshot};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -38,6 +39,9 @@ pub(crate) struct Options {
     /// Ports that no Service gets on a node's address; give no value to reserve none
     #[arg(long, default_value = DEFAULT_RESERVED_PORTS, value_delimiter = ',', num_args = 0.., value_name = "PORTS")]
     reserved_ports: Vec<PortRange>,
+    /// The longest that an old address goes on serving its open connections, once the new one serves
+    #[arg(long, default_value_t = DEFAULT_DRAIN_TIMEOUT, value_name = "SECONDS")]
+    drain_timeout: u32,
 }
 
 pub(crate) async fn run(
@@ -80,14 +84,16 @@ async fn first_contact(cluster: &Cluster, options: Options, metrics_port: Option
     let check = || async {
         snapshot::list::<AddressPool>(cluster, &mut Snapshot::default()).await?;
         heartbeat_key::ensure(cluster).await?;
-        cluster.stores_ip_mode().await
+        Ok((cluster.stores_ip_mode().await?, cluster.id().await?))
     };
-    let ip_mode_supported = until_answered(cluster, check).await?;
-    let Options { default_class, max_nodes, reserved_ports } = options;
+    let (ip_mode_supported, cluster_id) = until_answered(cluster, check).await?;
+    let Options { default_class, max_nodes, reserved_ports, drain_timeout } = options;
     Ok(Settings {
         default_class,
         max_nodes,
         reserved_ports,
+        drain_timeout,
+        cluster_id,
         ip_mode_supported,
         metrics_port,
         metallb_namespace: Some(cluster.metallb_namespace.clone()),
@@ -117,6 +123,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part, has_led: &mut
         tracing::warn!(%error, "cannot plan yet");
     }
     *has_led = true;
+    let mut memory = MemoryStore::open(cluster).await;
     let events = Events::start(cluster.client.clone());
     let mut writer = StatusWriter::new(cluster.client.clone(), events.clone(), Role::Controller);
     let mut moves = Moves::new(events.clone(), watches.snapshot());
@@ -134,6 +141,7 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part, has_led: &mut
                 is_outdated = true;
             }
             () = writer.progress() => {}
+            () = memory.edited() => is_outdated = true,
             _ = tick.tick() => {
                 liveness.expire(watches.snapshot());
                 is_outdated |= is_temporary || writer.is_waiting();
@@ -143,7 +151,9 @@ async fn lead(cluster: &Cluster, settings: &Settings, part: &Part, has_led: &mut
                 let snapshot = watches.snapshot();
                 let now = moorlb_cluster::now();
                 let unconfirmed = writer.unconfirmed(snapshot);
-                let plan = assign::plan(Inputs { snapshot, settings, now, unconfirmed: &unconfirmed, trace: None });
+                let inputs = Inputs::new(snapshot, settings, now);
+                let mut plan = assign::plan(Inputs { unconfirmed: &unconfirmed, memory: memory.current(), ..inputs });
+                memory.want(std::mem::take(&mut plan.memory));
                 term.planned(snapshot, &plan, started.elapsed());
                 moves.review(snapshot);
                 is_temporary = plan.is_temporary;

@@ -1,7 +1,5 @@
 //! Kubernetes objects with damaged fields, through every plan that reads them.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1 as core;
 use moorlb_api::{AddressPool, BgpPeer};
 use moorlb_compat::metallb::{self, Kind, Object};
@@ -9,7 +7,7 @@ use moorlb_plan::assign::{self, Inputs};
 use moorlb_plan::metallb::Translated;
 use moorlb_plan::model::{Node, Service, Slice};
 use moorlb_plan::node::{NodePlan, Observations};
-use moorlb_plan::pools::Pools;
+use moorlb_plan::pools::{Catalog, Pools};
 use moorlb_plan::{Key, Settings, Snapshot, edge};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -113,12 +111,13 @@ fn a_damaged_pool_named_nodes_admits_only_the_nodes_that_it_covers() {
 /// A pool named `nodes` governs the bystander: if it is invalid or leaves out the node, the bystander gets nothing.
 fn admits_the_node(snapshot: &Snapshot) -> bool {
     let address = snapshot.nodes["n1"].internal[0];
-    let pools = Pools::check(snapshot);
+    let catalog = Catalog::of(snapshot);
+    let pools = Pools::of(snapshot, &catalog);
     pools.get("nodes").is_none_or(|pool| pool.fault.is_none() && (pool.ranges.is_empty() || pool.contains(address)))
 }
 
 fn plan_damaged(objects: Value, count: usize) {
-    let (settings, unconfirmed, bystander) = (Settings::default(), BTreeMap::new(), Key::new("other", "bystander"));
+    let (settings, bystander) = (Settings::default(), Key::new("other", "bystander"));
     let mut untouched = service("bystander", json!({"moorlb.io/pool": "nodes"}));
     (untouched["metadata"]["namespace"], untouched["spec"]["ports"][0]["port"]) = (json!("other"), json!(4433));
     let untouched = Service::from(serde_json::from_value::<core::Service>(untouched).unwrap());
@@ -126,13 +125,7 @@ fn plan_damaged(objects: Value, count: usize) {
         let mut snapshot = snapshot(objects);
         snapshot.reports.entry("n1".into()).or_default();
         snapshot.services.insert(bystander.clone(), untouched.clone());
-        let plan = assign::plan(Inputs {
-            snapshot: &snapshot,
-            settings: &settings,
-            now: 0,
-            unconfirmed: &unconfirmed,
-            trace: None,
-        });
+        let plan = assign::plan(Inputs::new(&snapshot, &settings, 0));
         let is_admitted = admits_the_node(&snapshot);
         let expected = if is_admitted { snapshot.nodes["n1"].internal.clone() } else { Vec::new() };
         assert_eq!(plan.services[&bystander].ingress.addresses, expected);

@@ -25,7 +25,7 @@ pub(super) fn review(context: &Context<'_>, decisions: &mut BTreeMap<Key, Decisi
         } else if without_room.contains(&service.key) {
             format!(
                 "It needs {cost}, and older Services leave too few of the {FOR_A_NODE} that a node has, so nothing is \
-                 forwarded. Delete Services, move some to an AddressPool, or lower the controller's --max-nodes."
+                 forwarded. Delete Services or port ranges, move some to an AddressPool, or lower the controller's --max-nodes."
             )
         } else {
             continue;

@@ -1,19 +1,20 @@
 //! Ports that kube-proxy forwards for a Service without any load balancer: on its `externalIPs`, and its NodePorts.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::net::IpAddr;
 
-use moorlb_net::{Family, Port};
+use moorlb_net::{Family, Port, PortRange};
 
 use super::{Context, Decision};
-use crate::model::{Key, Node, Service, Snapshot};
+use crate::model::{Key, Service, Snapshot};
 use crate::text;
+use crate::topology::Host;
 
 #[derive(Default)]
 pub(super) struct Claims<'a> {
     /// Each with its address, or with none for a NodePort.
-    by_port: HashMap<Port, Vec<(&'a Service, Option<IpAddr>)>>,
+    by_port: BTreeMap<Port, Vec<(&'a Service, Option<IpAddr>)>>,
     external_ips: HashSet<IpAddr>,
 }
 
@@ -44,26 +45,44 @@ impl<'a> Claims<'a> {
         self.external_ips.contains(&address)
     }
 
-    /// What keeps `service` from a port of a pool address.
-    pub(super) fn on_address(&self, service: &Service, address: IpAddr, port: Port) -> Option<Claim<'a>> {
-        let (other, _) = self.of_others(service, port).find(|(_, claimed)| *claimed == Some(address))?;
-        Some(Claim::ExternalIp(&other.key))
+    /// What keeps `service` from some of these ports of a pool address.
+    pub(super) fn on_address(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        ports: PortRange,
+    ) -> impl Iterator<Item = (PortRange, Claim<'a>)> {
+        let here = self.of_others(service, ports).filter(move |(.., claimed)| *claimed == Some(address));
+        here.map(|(port, other, _)| (port, Claim::ExternalIp(&other.key)))
     }
 
-    /// What keeps `service` from a port of a node's own addresses.
-    pub(super) fn on_node(&self, service: &Service, node: &Node, port: Port) -> Option<Claim<'a>> {
-        let wanted = || node.addresses().filter(|address| service.families.contains(&Family::of(*address)));
-        self.of_others(service, port).find_map(|(other, claimed)| match claimed {
-            Some(claimed) => wanted().any(|address| address == claimed).then_some(Claim::ExternalIp(&other.key)),
-            None => {
-                let overlaps = wanted().any(|address| other.families.contains(&Family::of(address)));
-                overlaps.then_some(Claim::NodePort(&other.key))
-            }
+    /// The same for a node's own addresses.
+    pub(super) fn on_node(
+        &self,
+        service: &Service,
+        (host, only): (&Host, &[IpAddr]),
+        ports: PortRange,
+    ) -> impl Iterator<Item = (PortRange, Claim<'a>)> {
+        self.of_others(service, ports).filter_map(move |(port, other, claimed)| {
+            let mut wanted = host.addresses_for(service, only);
+            let claim = match claimed {
+                Some(claimed) => wanted.any(|address| address == claimed).then_some(Claim::ExternalIp(&other.key)),
+                None => {
+                    wanted.any(|own| other.families.contains(&Family::of(own))).then_some(Claim::NodePort(&other.key))
+                }
+            };
+            Some((port, claim?))
         })
     }
 
-    fn of_others(&self, service: &Service, port: Port) -> impl Iterator<Item = (&'a Service, Option<IpAddr>)> {
-        self.by_port.get(&port).into_iter().flatten().copied().filter(|(other, _)| other.key != service.key)
+    fn of_others(
+        &self,
+        service: &Service,
+        ports: PortRange,
+    ) -> impl Iterator<Item = (PortRange, &'a Service, Option<IpAddr>)> {
+        let claimed = self.by_port.range(ports.start()..=ports.end());
+        let all = claimed.flat_map(|(port, claims)| claims.iter().map(|&(other, at)| ((*port).into(), other, at)));
+        all.filter(|(_, other, _)| other.key != service.key)
     }
 }
 
@@ -71,12 +90,16 @@ impl<'a> Claims<'a> {
 pub(super) fn review(context: &Context<'_>, service: &Service, decision: &mut Decision) {
     let (claims, assignment) = (&context.claims, &decision.assignment);
     let mut shadowed = BTreeSet::new();
-    for port in service.ports.iter().map(|port| port.port).filter(|port| claims.by_port.contains_key(port)) {
-        let names = assignment.nodes().filter(|(_, ports)| ports.contains(&port));
-        let nodes = names.filter_map(|(name, _)| context.inputs.snapshot.nodes.get(name));
-        shadowed.extend(nodes.filter_map(|node| claims.on_node(service, node, port)));
-        let addresses = assignment.addresses.iter().filter(|_| assignment.ports.contains(&port));
-        shadowed.extend(addresses.filter_map(|address| claims.on_address(service, *address, port)));
+    for share in &assignment.shares {
+        for ports in share.ports.iter().filter(|ports| claims.of_others(service, *ports).next().is_some()) {
+            for host in share.nodes.iter().filter_map(|name| context.topology.host(name)) {
+                shadowed.extend(claims.on_node(service, (host, &assignment.only), ports).map(|(_, claim)| claim));
+            }
+        }
+    }
+    for (address, ports) in assignment.addresses.iter().flat_map(|one| assignment.ports.iter().map(move |p| (*one, p)))
+    {
+        shadowed.extend(claims.on_address(service, address, ports).map(|(_, claim)| claim));
     }
     if !shadowed.is_empty() {
         decision.note(&format!("Warning: it holds ports that are also wanted by {}.", text::some(shadowed)));

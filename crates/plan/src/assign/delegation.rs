@@ -5,6 +5,7 @@
 
 use std::fmt;
 
+use moorlb_api::Reason;
 use moorlb_api::names::{NODES_POOL, annotation};
 
 use super::{Context, Decision};
@@ -34,18 +35,33 @@ enum Bar<'a> {
 }
 
 /// An unreadable request may hide the forwarding annotation, so it changes no mode.
-pub(super) fn is_wanted(context: &Context<'_>, service: &Service, held: &Assignment) -> bool {
+fn is_wanted(context: &Context<'_>, service: &Service, held: &Assignment) -> bool {
     match service.request.problem {
         Some(_) => held.delegated || held.masqueraded,
         None => motive(context, service).is_some(),
     }
 }
 
+/// Whether the service proxy forwards on pool addresses, and whether MoorLB masquerades in its place.
+pub(super) fn in_a_pool(context: &Context<'_>, service: &Service, record: &Assignment) -> (bool, bool) {
+    let is_unannounced = !record.l2 && !record.bgp;
+    match needs_moorlb(context, service) {
+        true => (false, is_wanted(context, service, record)),
+        false => (is_wanted(context, service, record) || is_unannounced, false),
+    }
+}
+
+/// Only MoorLB forwards ranges of ports. It does unless it is told not to, or cannot keep kube-proxy out.
+fn needs_moorlb(context: &Context<'_>, service: &Service) -> bool {
+    service.has_port_ranges() && matches!(motive(context, service), None | Some(Motive::Cni(_)))
+}
+
 pub(super) fn on_nodes(context: &Context<'_>, service: &Service, held: &Assignment) -> Forwarder {
     let stays = held.is_on_nodes() && held.delegated && awaited_agent(context).is_some();
+    let may_delegate = bar(context).is_none() || !context.inputs.settings.ip_mode_supported || stays;
     if !is_wanted(context, service, held) {
         Forwarder::MoorLb
-    } else if bar(context).is_none() || !context.inputs.settings.ip_mode_supported || stays {
+    } else if may_delegate && !needs_moorlb(context, service) {
         Forwarder::ServiceProxy
     } else if service.local_policy && context.hosts.bypassing_cni.is_none() {
         // The policy asks for the client's address, and kube-proxy would have kept it.
@@ -74,6 +90,15 @@ pub(super) fn review(context: &Context<'_>, service: &Service, decision: &mut De
         (None, false) => return,
     };
     decision.note(&sentence);
+    if decision.assignment.delegated && service.has_port_ranges() && decision.reason.is_ready() {
+        decision.reason = Reason::InvalidRequest;
+        decision.message = format!(
+            "Annotation {}: the cluster's service proxy forwards no ranges. List the ports in spec.ports, or let MoorLB \
+             forward. {}",
+            annotation::PORT_RANGES,
+            decision.message
+        );
+    }
     if let Some(node) = awaited_agent(context).filter(|_| on_nodes && decision.assignment.delegated) {
         decision.note(&format!("That ends once the agent on {node} has been upgraded."));
     }

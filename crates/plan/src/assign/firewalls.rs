@@ -74,9 +74,9 @@ fn causes<'a>(
                 };
                 for one in closed.get(node).copied().unwrap_or_default().iter().filter(applies) {
                     let open: Vec<PortRange> = one.except.iter().filter_map(|range| range.parse().ok()).collect();
-                    let is_shut = |port: &&Port| port.protocol == protocol && !open.iter().any(|o| o.contains(**port));
-                    let shut = ports.iter().filter(is_shut).take(MOST_NAMED_PORTS);
-                    causes.extend(shut.map(|port| (node, describe(one, traffic, *port))));
+                    let wanted = ports.iter().filter(|ports| ports.protocol == protocol);
+                    let shut = wanted.flat_map(|ports| ports.without(open.iter().copied())).take(MOST_NAMED_PORTS);
+                    causes.extend(shut.map(|ports| (node, describe(one, traffic, ports))));
                 }
             }
         }
@@ -96,7 +96,7 @@ fn crossings<'a>(entry: &'a str, path: Path, (_, node, is_host): End<'a>) -> imp
 }
 
 /// The target ports in use at each.
-fn ends<'a>(context: &Context<'a>, service: &Service) -> BTreeMap<End<'a>, BTreeSet<Port>> {
+fn ends<'a>(context: &Context<'a>, service: &Service) -> BTreeMap<End<'a>, BTreeSet<PortRange>> {
     let mut ends: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for group in context.endpoints.groups(service) {
         let mut numbers = BTreeSet::new();
@@ -108,13 +108,15 @@ fn ends<'a>(context: &Context<'a>, service: &Service) -> BTreeMap<End<'a>, BTree
         }
         for (end, own) in numbers {
             let port = |&(port, common): &(Port, u16)| Port { number: if own == 0 { common } else { own }, ..port };
-            ends.entry(end).or_default().extend(group.ports.iter().map(port));
+            ends.entry(end)
+                .or_default()
+                .extend(group.ports.iter().map(port).map(PortRange::from).chain(group.ranges.clone()));
         }
     }
     ends
 }
 
-fn describe(closed: &Closed, traffic: Traffic, port: Port) -> String {
+fn describe(closed: &Closed, traffic: Traffic, port: PortRange) -> String {
     let what = match traffic {
         Traffic::ToHost => format!("{port} of a hostNetwork pod is closed"),
         Traffic::FromOtherNodes => "other nodes cannot reach its pods".to_owned(),
@@ -123,8 +125,12 @@ fn describe(closed: &Closed, traffic: Traffic, port: Port) -> String {
     with_remedy(&what, closed, port)
 }
 
-pub(super) fn with_remedy(what: &str, closed: &Closed, port: Port) -> String {
+pub(super) fn with_remedy(what: &str, closed: &Closed, port: PortRange) -> String {
     let protocol = port.protocol.as_str().to_lowercase();
-    let command = closed.command.replace("{protocol}", &protocol).replace("{port}", &port.number.to_string());
+    // iptables and ufw write a range with a colon.
+    let between = if ["ip", "ufw"].iter().any(|program| closed.command.starts_with(program)) { ':' } else { '-' };
+    let numbers =
+        if port.first == port.last { port.first.to_string() } else { format!("{}{between}{}", port.first, port.last) };
+    let command = closed.command.replace("{protocol}", &protocol).replace("{port}", &numbers);
     format!("{what}, because {}; run `{command}` there", closed.cause)
 }

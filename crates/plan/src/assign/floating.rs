@@ -4,9 +4,10 @@ use std::net::IpAddr;
 
 use moorlb_api::Reason;
 use moorlb_api::names::annotation;
+use moorlb_net::{Family, PortRange};
 
 use super::ledger::Ledger;
-use super::{Context, Decision, Refusal, delegation};
+use super::{Context, Decision, Refusal, delegation, leases, prefix};
 use crate::l2::Requirements;
 use crate::model::{Assignment, Ingress, Service};
 use crate::pools::{announces_bgp, announces_l2};
@@ -21,15 +22,15 @@ pub(super) fn decide<'a>(
 ) -> Decision {
     let spec = context.pools.spec_for(&assignment);
     (assignment.l2, assignment.bgp) = (announces_l2(&spec), announces_bgp(&spec));
-    assignment.delegated = delegation::is_wanted(context, service, &assignment) || !(assignment.l2 || assignment.bgp);
+    (assignment.delegated, assignment.masqueraded) = delegation::in_a_pool(context, service, &assignment);
+    let (no_lease, lease_remark) = leases::follow(context, ledger, service, &spec, &mut assignment);
 
-    let frozen = service.request.problem.is_some();
     let mut ports = service.wanted_ports();
-    ports.retain(|port| {
-        (!frozen || assignment.ports.contains(port))
-            && assignment.addresses.iter().all(|address| ledger.obstacle(context, service, *address, *port).is_none())
-    });
-    assignment.ports = ports;
+    if service.request.problem.is_some() {
+        ports = ports.intersection(&assignment.ports);
+    }
+    let taken = |ports| obstacles(context, ledger, service, &assignment, ports).map(|(taken, ..)| taken);
+    assignment.ports = ports.without(taken);
 
     let unheld = assignment.addresses.iter().filter(|address| assignment.l2 && context.lan.holder(**address).is_none());
     let unannounced = unheld
@@ -40,7 +41,8 @@ pub(super) fn decide<'a>(
 
     let published = published(context, service, &assignment, unannounced.is_some());
     let ingress = Ingress::new(service, published, context.ip_mode(&assignment), &assignment.ports);
-    let trouble = conflict(context, &assignment)
+    let trouble = no_lease
+        .or_else(|| conflict(context, &assignment))
         .or_else(|| port_conflict(context, ledger, service, &assignment))
         .or_else(|| {
             let causes = unannounced.filter(|_| !routed_only)?;
@@ -48,10 +50,12 @@ pub(super) fn decide<'a>(
         })
         .or_else(|| probing(&assignment))
         .or_else(|| missing_family(service, &assignment))
+        .or_else(|| lost_prefix(context, &assignment))
         .or_else(|| filtered(context, service, &assignment));
     let (reason, message) = trouble.unwrap_or_else(|| (Reason::Serving, serving(&assignment)));
     let warning = warning(context, service, &assignment);
     let mut decision = Decision::new(assignment, ingress, reason, message);
+    decision.note(&lease_remark);
     decision.note(&warning.unwrap_or_default());
     decision.note(&squatters(context, &decision.assignment));
     decision
@@ -93,13 +97,32 @@ fn port_conflict(
     service: &Service,
     assignment: &Assignment,
 ) -> Option<Refusal> {
-    service.wanted_ports().difference(&assignment.ports).find_map(|port| {
-        let mut addresses = assignment.addresses.iter();
-        let (address, holder) =
-            addresses.find_map(|address| Some((address, ledger.obstacle(context, service, *address, *port)?)))?;
+    service.wanted_ports().difference(&assignment.ports).iter().find_map(|ports| {
+        let (port, address, holder) = obstacles(context, ledger, service, assignment, ports).next()?;
         let message = format!("Port {port} on {address} is held by {holder}. Use another port.");
         Some((Reason::PortConflict, message))
     })
+}
+
+fn obstacles(
+    context: &Context<'_>,
+    ledger: &Ledger<'_>,
+    service: &Service,
+    assignment: &Assignment,
+    ports: PortRange,
+) -> impl Iterator<Item = (PortRange, IpAddr, String)> {
+    assignment.addresses.iter().flat_map(move |&address| {
+        let obstacles = ledger.obstacles(context, service, address, ports).into_iter();
+        obstacles.map(move |(taken, holder)| (taken, address, holder))
+    })
+}
+
+fn lost_prefix(context: &Context<'_>, assignment: &Assignment) -> Option<Refusal> {
+    let pool = context.pools.home(assignment).filter(|pool| pool.spec.link_prefix.is_some())?;
+    let is_lost = |address: &&IpAddr| address.is_ipv6() && context.topology.subnets_of(**address).is_empty();
+    let address = assignment.addresses.iter().filter(|address| pool.contains(**address)).find(is_lost)?;
+    let message = format!("The link has lost the prefix of {address}, and has no other. {}", prefix::REMEDY);
+    Some((Reason::AddressUnavailable, message))
 }
 
 fn probing(assignment: &Assignment) -> Option<Refusal> {
@@ -109,7 +132,8 @@ fn probing(assignment: &Assignment) -> Option<Refusal> {
 }
 
 fn missing_family(service: &Service, assignment: &Assignment) -> Option<Refusal> {
-    (service.needs_every_family && assignment.addresses.len() < service.families.len()).then(|| {
+    let has = |family: &Family| assignment.addresses.iter().any(|address| Family::of(*address) == *family);
+    (service.needs_every_family && !service.families.iter().all(has)).then(|| {
         let pool = &assignment.pool;
         let message = format!("It requires both families, and AddressPool {pool} can give it only one. Add addresses.");
         (Reason::PoolExhausted, message)
@@ -143,7 +167,11 @@ fn serving(assignment: &Assignment) -> String {
 /// The pools no longer agree with what the Service holds. It keeps it until its owner says otherwise.
 fn warning(context: &Context<'_>, service: &Service, assignment: &Assignment) -> Option<String> {
     let home = context.pools.home(assignment);
-    let orphans = assignment.addresses.iter().filter(|address| !home.is_some_and(|pool| pool.contains(**address)));
+    let is_at_home = |address: IpAddr| {
+        let is_leased = address.is_ipv4() && assignment.lease.is_some();
+        home.is_some_and(|pool| if is_leased { pool.spec.dhcp.is_some() } else { pool.contains(address) })
+    };
+    let orphans = assignment.addresses.iter().filter(|address| !is_at_home(**address));
     let orphans = text::join(orphans);
     let (cause, addresses) = if !orphans.is_empty() {
         (format!("{orphans} is no longer in AddressPool {}.", assignment.pool), orphans)

@@ -45,5 +45,7 @@ fn closed_port<'a>(context: &Context<'a>, (node, number): (&'a str, u16)) -> Vec
     let report = context.inputs.snapshot.reports.get(node).and_then(|report| report.firewall.as_ref());
     // The first is IPv4's, which the tunnel prefers.
     let closed = report.into_iter().flat_map(|report| &report.closed).find(is_shut);
-    Vec::from_iter(closed.map(|closed| (node, firewalls::with_remedy(&format!("{port} is closed"), closed, port))))
+    Vec::from_iter(
+        closed.map(|closed| (node, firewalls::with_remedy(&format!("{port} is closed"), closed, port.into()))),
+    )
 }

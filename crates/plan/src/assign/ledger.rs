@@ -1,22 +1,41 @@
 //! Who holds each node port and each pool address.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use moorlb_api::names::NODES_POOL;
-use moorlb_net::{Family, Port};
+use moorlb_net::{Family, Mac, Port, PortRange, Ports};
 
 use super::Context;
-use crate::model::{Assignment, NodeShare, Service};
+use super::free::Cursors;
+use crate::model::{Assignment, MAX_ADDRESSES, NodeShare, Service};
 
 #[derive(Default)]
 pub(super) struct Ledger<'a> {
-    node_ports: HashMap<(&'a str, Port), &'a Service>,
-    address_ports: HashMap<(IpAddr, Port), &'a Service>,
+    node_ports: HashMap<&'a str, Holders<'a>>,
+    address_ports: HashMap<IpAddr, Holders<'a>>,
     tenants: HashMap<IpAddr, Vec<&'a Service>>,
+    leases: HashMap<IpAddr, Mac>,
     by_sharing_key: HashMap<&'a str, BTreeSet<IpAddr>>,
-    /// For each pool and family: the entry and the address before which nothing is free.
-    pub(super) cursors: HashMap<(&'a str, Family), (usize, u128)>,
+    pub(super) cursors: Cursors<'a>,
+}
+
+/// The ports of one node or address that are held, by the first of each range. None overlap.
+#[derive(Default)]
+struct Holders<'a>(BTreeMap<Port, (PortRange, &'a Service)>);
+
+impl<'a> Holders<'a> {
+    /// The last is first.
+    fn within(&self, ports: PortRange) -> impl Iterator<Item = (PortRange, &'a Service)> {
+        self.0.range(..=ports.end()).rev().map_while(move |(_, (held, holder))| Some((held.overlap(ports)?, *holder)))
+    }
+
+    fn enter(&mut self, service: &'a Service, ports: &Ports) {
+        for range in ports.iter() {
+            let free = range.without(self.within(range).map(|(held, _)| held));
+            self.0.extend(free.into_iter().map(|range| (range.start(), (range, service))));
+        }
+    }
 }
 
 impl<'a> Ledger<'a> {
@@ -37,19 +56,22 @@ impl<'a> Ledger<'a> {
     }
 
     pub(super) fn enter(&mut self, context: &Context<'a>, service: &'a Service, assignment: &Assignment) {
+        assignment.parts().for_each(|part| self.enter_part(context, service, part));
+    }
+
+    fn enter_part(&mut self, context: &Context<'a>, service: &'a Service, assignment: &Assignment) {
         for (node, ports) in assignment.nodes() {
             let Some(node) = context.inputs.snapshot.nodes.get(node) else { continue };
-            for port in ports {
-                self.node_ports.entry((&node.name, *port)).or_insert(service);
-            }
+            self.node_ports.entry(&node.name).or_default().enter(service, ports);
         }
-        for address in &assignment.addresses {
+        for address in assignment.addresses.iter().filter(|own| !context.duplicates.must_give_up(&service.key, **own)) {
             let tenants = self.tenants.entry(*address).or_default();
             if !tenants.iter().any(|tenant| tenant.key == service.key) {
                 tenants.push(service);
             }
-            for port in &assignment.ports {
-                self.address_ports.entry((*address, *port)).or_insert(service);
+            self.address_ports.entry(*address).or_default().enter(service, &assignment.ports);
+            if let Some(lease) = assignment.lease.as_ref().filter(|_| address.is_ipv4()) {
+                self.leases.entry(*address).or_insert(lease.mac);
             }
             if let Some(key) = &service.request.sharing_key {
                 self.by_sharing_key.entry(key).or_default().insert(*address);
@@ -57,39 +79,37 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// What the Service holds and may keep.
-    pub(super) fn holdings(&self, context: &Context<'a>, service: &Service) -> Assignment {
-        let mut held = service.status.assignment.clone().unwrap_or_else(|| inherited(context, service));
-        held.addresses.retain(|address| {
-            service.families.contains(&Family::of(*address))
-                && !service.request.release.contains(address)
-                && context.topology.owner(*address).is_none()
-        });
-        held.probing.retain(|address| held.addresses.contains(address));
-        held
+    /// The parts of these ports that are held on a node, each with its holder.
+    pub(super) fn node_ports(&self, node: &str, ports: PortRange) -> impl Iterator<Item = (PortRange, &'a Service)> {
+        self.node_ports.get(node).into_iter().flat_map(move |holders| holders.within(ports))
     }
 
-    pub(super) fn node_port(&self, node: &'a str, port: Port) -> Option<&'a Service> {
-        self.node_ports.get(&(node, port)).copied()
+    pub(super) fn address_ports(
+        &self,
+        address: IpAddr,
+        ports: PortRange,
+    ) -> impl Iterator<Item = (PortRange, &'a Service)> {
+        self.address_ports.get(&address).into_iter().flat_map(move |holders| holders.within(ports))
     }
 
-    /// The Service other than `service` that holds this port on this address.
-    pub(super) fn rival(&self, service: &Service, address: IpAddr, port: Port) -> Option<&'a Service> {
-        self.address_ports.get(&(address, port)).copied().filter(|holder| holder.key != service.key)
-    }
-
-    /// Who keeps `service` from this port on this address, in words.
-    pub(super) fn obstacle(
+    /// The parts of these ports that `service` cannot have on this address, each with who keeps it from them.
+    pub(super) fn obstacles(
         &self,
         context: &Context<'_>,
         service: &Service,
         address: IpAddr,
-        port: Port,
-    ) -> Option<String> {
-        match self.address_ports.get(&(address, port)) {
-            Some(holder) => (holder.key != service.key).then(|| format!("Service {}", holder.key)),
-            None => context.claims.on_address(service, address, port).map(|claim| claim.to_string()),
-        }
+        ports: PortRange,
+    ) -> Vec<(PortRange, String)> {
+        let rivals = self.address_ports(address, ports).filter(|(_, holder)| holder.key != service.key);
+        let claims = context.claims.on_address(service, address, ports);
+        let unheld = claims.filter(|(port, _)| self.address_ports(address, *port).next().is_none());
+        let rivals = rivals.map(|(held, holder)| (held, format!("Service {}", holder.key)));
+        rivals.chain(unheld.map(|(port, claim)| (port, claim.to_string()))).collect()
+    }
+
+    /// The MAC of the lease that the address is held by.
+    pub(super) fn leased_by(&self, address: IpAddr) -> Option<Mac> {
+        self.leases.get(&address).copied()
     }
 
     pub(super) fn tenants(&self, address: IpAddr) -> &[&'a Service] {
@@ -102,6 +122,25 @@ impl<'a> Ledger<'a> {
     }
 }
 
+/// What the Service holds and could go on serving.
+pub(super) fn holdings(context: &Context<'_>, service: &Service) -> Assignment {
+    let mut held = service.status.assignment.clone().unwrap_or_else(|| inherited(context, service));
+    let sift = |part: &mut Assignment| {
+        let is_duplicate = |address: IpAddr| context.duplicates.must_give_up(&service.key, address);
+        part.addresses.retain(|address| {
+            service.families.contains(&Family::of(*address))
+                && !is_duplicate(*address)
+                && context.topology.owner(*address).is_none()
+        });
+        part.probing.retain(|address| part.addresses.contains(address));
+        let has_ipv4 = service.families.contains(&Family::V4);
+        part.lease.take_if(|lease| !has_ipv4 || lease.address.is_some_and(|address| is_duplicate(address.into())));
+    };
+    sift(&mut held);
+    held.leaving.iter_mut().for_each(|leaving| sift(&mut leaving.held));
+    held
+}
+
 /// What another load balancer's status gives a Service that has no record yet.
 fn inherited(context: &Context<'_>, service: &Service) -> Assignment {
     let published = &service.status.ingress.addresses;
@@ -111,8 +150,8 @@ fn inherited(context: &Context<'_>, service: &Service) -> Assignment {
         let shares = vec![NodeShare { nodes, ports: service.wanted_ports() }];
         return Assignment { pool: NODES_POOL.to_owned(), shares, ..Assignment::default() };
     }
-    let first_of = |family: &Family| published.iter().copied().find(|address| Family::of(*address) == *family);
-    let addresses: Vec<_> = service.families.iter().filter_map(first_of).collect();
+    let all_of = |&family: &Family| published.iter().copied().filter(move |address| Family::of(*address) == family);
+    let addresses: Vec<_> = service.families.iter().flat_map(all_of).take(MAX_ADDRESSES).collect();
     // A pool with a fault counts too: a typing mistake in it must not cost an address.
     let mut floating = context.pools.usable().chain(context.pools.all()).filter(|pool| pool.name != NODES_POOL);
     match floating.find(|pool| addresses.iter().any(|address| pool.contains(*address))) {

@@ -8,14 +8,22 @@ mod backends;
 mod budgets;
 mod claims;
 mod delegation;
+mod duplicates;
 mod firewalls;
 mod floating;
 mod forwarding;
+mod free;
+mod leases;
+mod leaving;
 mod ledger;
 mod listening;
+mod memory;
 mod nodes;
 mod pod_network;
+mod prefix;
 mod routes;
+mod sharing;
+mod source;
 mod takeover;
 mod usage;
 
@@ -25,22 +33,25 @@ pub use usage::PoolVerdict;
 use std::collections::BTreeMap;
 
 use moorlb_api::Reason;
-use moorlb_api::names::NODES_POOL;
 
 use crate::Settings;
 use crate::bgp::{PeerVerdict, Routing};
 use crate::endpoints::Endpoints;
 use crate::entry::Entries;
 use crate::l2::Lan;
-use crate::model::{Assignment, Ingress, IpMode, Key, Service, Snapshot};
+use crate::model::{Assignment, Ingress, IpMode, Key, Memory, Service, Snapshot};
 use crate::pools::Pools;
 use crate::text;
 use crate::topology::Topology;
 use crate::view::Derived;
 use claims::Claims;
+use duplicates::Duplicates;
 use ledger::Ledger;
+use memory::Recall;
+use source::Wishes;
 
-/// How long node addresses given by default still yield to a pool, which may be further down the same `kubectl apply`.
+/// How long an address that nobody asked for still yields to a pool, or to a Service that names it. Either may be
+/// further down the same `kubectl apply`.
 pub const PROVISIONAL_SECONDS: i64 = 60;
 
 #[derive(Clone, Copy)]
@@ -51,8 +62,18 @@ pub struct Inputs<'a> {
     pub now: i64,
     /// Records that may have been written but are not in the snapshot yet.
     pub unconfirmed: &'a BTreeMap<Key, Assignment>,
+    pub memory: &'a Memory,
     /// The Service whose decision lists every node's verdict.
     pub trace: Option<&'a Key>,
+}
+
+impl<'a> Inputs<'a> {
+    /// With nothing unconfirmed, remembered or traced.
+    pub fn new(snapshot: &'a Snapshot, settings: &'a Settings, now: i64) -> Self {
+        static UNCONFIRMED: BTreeMap<Key, Assignment> = BTreeMap::new();
+        static MEMORY: Memory = Memory::new();
+        Self { snapshot, settings, now, unconfirmed: &UNCONFIRMED, memory: &MEMORY, trace: None }
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -61,6 +82,8 @@ pub struct Plan {
     pub services: BTreeMap<Key, Decision>,
     pub pools: BTreeMap<String, PoolVerdict>,
     pub peers: BTreeMap<String, PeerVerdict>,
+    /// What to remember from now on.
+    pub memory: Memory,
     /// The same snapshot will soon call for other writes.
     pub is_temporary: bool,
 }
@@ -76,6 +99,8 @@ pub struct Decision {
     pub nodes: Vec<NodeVerdict>,
     /// How many pods the health check has taken out, on any port.
     pub taken_out: usize,
+    /// The reason and message of an Event, for what the next condition will not show.
+    pub warning: Option<(&'static str, String)>,
 }
 
 /// Why a Service cannot have what it asks for.
@@ -91,6 +116,9 @@ struct Context<'a> {
     entries: Entries<'a>,
     hosts: nodes::Hosts<'a>,
     claims: Claims<'a>,
+    recall: Recall<'a>,
+    wishes: Wishes<'a>,
+    duplicates: Duplicates<'a>,
 }
 
 pub fn plan(inputs: Inputs<'_>) -> Plan {
@@ -98,6 +126,10 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
     let derived = Derived::of(snapshot);
     let view = derived.view(snapshot);
     let (lan, routing) = (Lan::of(snapshot), Routing::of(&view));
+    let mut services: Vec<_> = snapshot.services.values().filter(|service| service.wants_load_balancer).collect();
+    services.sort_by_key(|service| service.seniority());
+    let mut served = services.clone();
+    served.retain(|service| service.is_served(inputs.settings.default_class));
     let context = Context {
         inputs,
         topology: view.topology,
@@ -107,42 +139,47 @@ pub fn plan(inputs: Inputs<'_>) -> Plan {
         entries: Entries { view: &view, lan: &lan, routing: &routing },
         hosts: nodes::Hosts::of(snapshot, view.topology),
         claims: Claims::of(snapshot),
+        recall: Recall::of(inputs.memory, &view.pools),
+        wishes: Wishes::of(&view, &served),
+        duplicates: Duplicates::of(&view, inputs.memory, &served),
     };
-    let mut services: Vec<_> = snapshot.services.values().filter(|service| service.wants_load_balancer).collect();
-    services.sort_by_key(|service| service.seniority());
     let mut ledger = Ledger::open(&context, &services);
-    services.retain(|service| service.is_served(inputs.settings.default_class));
     // A named or former address has no substitute, so it is not given to a Service that would take any.
-    services.sort_by_key(|service| {
+    served.sort_by_key(|service| {
         let has_former = service.status.assignment.as_ref().is_some_and(|record| !record.former.is_empty());
-        (service.request.addresses.is_empty(), !has_former)
+        (service.request.addresses.is_empty(), !has_former && context.recall.of_service(&service.key).is_empty())
     });
 
-    let decisions = services.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
+    let decisions = served.into_iter().map(|service| (service.key.clone(), context.decide(service, &mut ledger)));
     let mut services: BTreeMap<_, _> = decisions.collect();
     let peers = routes::review(&context, &mut services);
+    let is_draining = leaving::review(&context, &mut services);
+    sharing::review(&context, &mut services);
     budgets::review(&context, &mut services);
     firewalls::review(&context, &mut services);
     pod_network::review(&context, &mut services);
-    let is_temporary = takeover::review(&context, &mut services);
-    Plan { pools: usage::verdicts(&context, &services), peers, services, is_temporary }
+    let is_temporary = takeover::review(&context, &mut services) || is_draining;
+    let (pools, memory) = (usage::verdicts(&context, &services), memory::revise(&context, &services));
+    Plan { pools, peers, services, memory, is_temporary }
 }
 
 impl<'a> Context<'a> {
     fn decide(&self, service: &'a Service, ledger: &mut Ledger<'a>) -> Decision {
-        let held = ledger.holdings(self, service);
+        let had = ledger::holdings(self, service);
+        let mut held = had.clone();
+        held.addresses.retain(|address| !service.request.release.contains(address));
+        held.probing.retain(|address| held.addresses.contains(address));
         let outcome = match &service.request.problem {
             Some(problem) => Err(problem.clone()),
-            None if self.wants_nodes(service, &held) => nodes::assign(self, ledger, service, &held),
-            None => {
-                allocate::assign(self, ledger, service, &held).map(|new| floating::decide(self, ledger, service, new))
-            }
+            None => source::assign(self, ledger, service, &held),
         };
         let mut decision = outcome.unwrap_or_else(|refusal| self.refuse(ledger, service, &held, refusal));
         if decision.assignment.addresses.is_empty() {
             decision.assignment.former = held.former;
         }
+        leaving::begin(self, service, had, &mut decision.assignment);
         ledger.enter(self, service, &decision.assignment);
+        decision.warning = self.duplicates.warning(&service.key);
         backends::review(self, service, &mut decision);
         listening::review(self, service, &mut decision);
         forwarding::review(self, service, &mut decision);
@@ -154,21 +191,6 @@ impl<'a> Context<'a> {
             decision.note(&format!("These annotations have no effect in MoorLB: {names}."));
         }
         decision
-    }
-
-    fn wants_nodes(&self, service: &Service, held: &Assignment) -> bool {
-        let request = &service.request;
-        if let Some(pool) = &request.pool {
-            pool == NODES_POOL
-        } else if !request.addresses.is_empty() {
-            let is_only_a_node =
-                |address: &_| self.topology.owner(*address).is_some() && self.pools.containing(*address).is_none();
-            request.addresses.iter().all(is_only_a_node)
-        } else if held.is_empty() || self.is_provisional(held) {
-            allocate::automatic_pools(self, service).is_empty()
-        } else {
-            held.is_on_nodes()
-        }
     }
 
     fn is_provisional(&self, held: &Assignment) -> bool {
@@ -202,8 +224,8 @@ impl<'a> Context<'a> {
 }
 
 impl Decision {
-    fn new(assignment: Assignment, ingress: Ingress, reason: Reason, message: String) -> Self {
-        Self { assignment, ingress, reason, message, nodes: Vec::new(), taken_out: 0 }
+    pub(crate) fn new(assignment: Assignment, ingress: Ingress, reason: Reason, message: String) -> Self {
+        Self { assignment, ingress, reason, message, nodes: Vec::new(), taken_out: 0, warning: None }
     }
 
     fn note(&mut self, sentence: &str) {

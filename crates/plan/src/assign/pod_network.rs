@@ -70,7 +70,7 @@ fn gaps<'a>(
     }
     let entries = context.entries.of(service, assignment);
     let policy = Policy::of(context.entries.view, service, assignment);
-    let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
+    let protocols = service.wanted_ports().protocols();
     gaps.retain(|(node, target)| {
         let mut here = entries.iter().filter(|(host, at)| host.name() == *node && Family::of(*at) == target.family());
         here.any(|&(host, address)| {
@@ -87,7 +87,7 @@ fn closed_tunnels<'a>(context: &Context<'a>, node: &'a str) -> impl Iterator<Ite
     report.into_iter().flat_map(|report| &report.closed).flat_map(move |closed| {
         closed.tunnel_ports.iter().map(move |&number| {
             let port = Port { protocol: Protocol::Udp, number };
-            (node, firewalls::with_remedy(&format!("the pod network's port {port} is closed"), closed, port))
+            (node, firewalls::with_remedy(&format!("the pod network's port {port} is closed"), closed, port.into()))
         })
     })
 }

@@ -118,7 +118,8 @@ impl<'a> Routing<'a> {
     /// Under policy Local, the nodes that can serve all the address's Services or, if none can, those that serve any.
     fn announcers(&self, address: IpAddr) -> Option<Nodes<'a>> {
         let tenants = self.view.index.tenants(address).filter_map(|key| self.view.snapshot.services.get(key));
-        let is_routed = |held: &Assignment| held.bgp && !held.probing.contains(&address);
+        let is_routed =
+            |held: &Assignment| held.parts().any(|part| part.bgp && part.confirmed().any(|own| own == address));
         let local = tenants.filter(|tenant| tenant.local_policy && tenant.assignment().is_some_and(is_routed));
         let mut each: Vec<Nodes<'a>> = Vec::new();
         for service in local {

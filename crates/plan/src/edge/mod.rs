@@ -10,11 +10,13 @@ use std::str::FromStr;
 
 use moorlb_api::Reason;
 use moorlb_api::names::{EDGE_CLASS, annotation};
-use moorlb_net::{Balance, Binding, Family, Frontend, Mapping, Port, ProxyOptions};
+use moorlb_net::{Balance, Binding, Family, Frontend, Mapping, Port, PortRange, ProxyOptions};
 
 use crate::endpoints::Endpoints;
 use crate::model::{Service, ServicePort, Snapshot};
 use crate::text::quote;
+
+const PAST_THE_END: &str = "--port-offset takes the port past 65535; lower it";
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -50,7 +52,7 @@ pub struct Plan<'a> {
     pub impossible: Vec<(Entry<'a>, Binding)>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Entry<'a> {
     pub mapping: Mapping,
     /// What is wrong, short of the port itself being unavailable.
@@ -58,10 +60,29 @@ pub struct Entry<'a> {
     service: &'a Service,
     /// The Service port, unless this is its NodePort.
     port: Option<Port>,
+    /// These come last, so that a long range leaves descriptors for the other ports.
+    is_in_a_range: bool,
 }
 
 /// A reason, and the cause and remedy in whole sentences.
 pub type Problem = (Reason, String);
+
+/// What the clients of an entry are to reach.
+#[derive(Clone, Copy)]
+enum Reach<'a> {
+    Port(&'a ServicePort),
+    /// Its first port.
+    Range(PortRange),
+}
+
+impl Reach<'_> {
+    fn ports(self) -> PortRange {
+        match self {
+            Self::Port(port) => port.port.into(),
+            Self::Range(range) => range,
+        }
+    }
+}
 
 struct Context<'a, 's> {
     snapshot: &'a Snapshot,
@@ -74,22 +95,26 @@ pub fn plan<'a>(snapshot: &'a Snapshot, settings: &Settings) -> Plan<'a> {
     let mut plan = Plan { snapshot: Some(snapshot), ..Plan::default() };
     for service in snapshot.services.values().filter(|service| is_own(service) || !settings.class_only) {
         for port in &service.ports {
+            let reach = Reach::Port(port);
             if service.wants_load_balancer {
                 match port.port.number.checked_add(settings.port_offset) {
-                    Some(number) => plan.entries.extend(context.entries(service, port, number, false)),
+                    Some(number) => plan.entries.extend(context.entries(service, reach, number, false)),
                     None => {
-                        let failure = Binding::Failed("--port-offset takes the port past 65535; lower it".into());
-                        let entries = context.entries(service, port, port.port.number, false);
-                        plan.impossible.extend(entries.into_iter().map(|entry| (entry, failure.clone())));
+                        let entries = context.entries(service, reach, port.port.number, false);
+                        plan.impossible
+                            .extend(entries.into_iter().map(|entry| (entry, Binding::Failed(PAST_THE_END.into()))));
                     }
                 }
             }
             if let Some(number) = port.node_port.filter(|_| settings.node_ports) {
-                plan.entries.extend(context.entries(service, port, number, true));
+                plan.entries.extend(context.entries(service, reach, number, true));
             }
         }
+        for range in service.wanted_ports().ranges.into_iter().filter(|_| service.wants_load_balancer) {
+            context.add_range(service, range, &mut plan);
+        }
     }
-    plan.entries.sort_by_key(|entry| (entry.precedence(), entry.service.seniority()));
+    plan.entries.sort_by_key(|entry| (entry.is_in_a_range, entry.precedence(), entry.service.seniority()));
     plan
 }
 
@@ -99,7 +124,24 @@ pub fn is_own(service: &Service) -> bool {
 }
 
 impl<'a> Context<'a, '_> {
-    fn entries(&self, service: &'a Service, port: &ServicePort, number: u16, is_node_port: bool) -> Vec<Entry<'a>> {
+    /// Each port needs a socket, and all lead where the first does.
+    fn add_range(&self, service: &'a Service, range: PortRange, plan: &mut Plan<'a>) {
+        for first in self.entries(service, Reach::Range(range), range.first, false) {
+            // One entry says why none can work.
+            for port in range.each().take(if is_own(service) { 1 } else { usize::MAX }) {
+                let mut entry = Entry { port: Some(port), ..first.clone() };
+                entry.mapping.targets.iter_mut().for_each(|target| target.address.set_port(port.number));
+                let number = port.number.checked_add(self.settings.port_offset);
+                entry.mapping.frontend.port.number = number.unwrap_or(port.number);
+                match number {
+                    Some(_) => plan.entries.push(entry),
+                    None => plan.impossible.push((entry, Binding::Failed(PAST_THE_END.into()))),
+                }
+            }
+        }
+    }
+
+    fn entries(&self, service: &'a Service, reach: Reach<'_>, number: u16, is_node_port: bool) -> Vec<Entry<'a>> {
         let via = if is_node_port || is_own(service) { Via::NodePorts } else { self.settings.via };
         let defaults = self.settings.defaults;
         let balance = annotated(annotation::EDGE_BALANCE, &service.request.edge_balance, defaults.balance);
@@ -116,19 +158,20 @@ impl<'a> Context<'a, '_> {
         };
         let entry = |&address: &IpAddr| {
             // A backend that expects a header would believe one forged by the client, so a mistake there admits nobody.
-            let targets = header.clone().and_then(|_| self.targets(service, port, via, Family::of(address)));
+            let targets = header.clone().and_then(|_| self.targets(service, reach, via, Family::of(address)));
             let problem = service.request.problem.clone().or(balance.clone().err());
             Entry {
                 problem: targets.as_ref().err().cloned().or(problem),
                 mapping: Mapping {
                     owner: service.key.to_string(),
-                    frontend: Frontend { address, port: Port { number, ..port.port } },
+                    frontend: Frontend { address, port: Port { number, ..reach.ports().start() } },
                     targets: targets.unwrap_or_default(),
                     allowed: service.request.allowed.clone(),
                     options,
                 },
                 service,
-                port: (!is_node_port).then_some(port.port),
+                port: (!is_node_port).then_some(reach.ports().start()),
+                is_in_a_range: matches!(reach, Reach::Range(_)),
             }
         };
         self.settings.listen.iter().map(entry).collect()

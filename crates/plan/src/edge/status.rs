@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use moorlb_api::Reason;
-use moorlb_net::{Binding, Family, Port};
+use moorlb_net::{Binding, Family, Port, Ports};
 
 use super::{Entry, Plan, is_own};
 use crate::assign::Decision;
@@ -56,8 +56,8 @@ impl Outcome<'_, '_> {
         let mut addresses: Vec<_> = addresses.iter().copied().filter(|a| !any_fits || of_its_families(a)).collect();
         addresses.sort_by_key(|address| service.families.first() != Some(&Family::of(*address)));
 
-        let working: BTreeSet<_> =
-            service.wanted_ports().into_iter().filter(|p| !self.closed.contains_key(p)).collect();
+        let working: Ports =
+            service.wanted_ports().declared.into_iter().filter(|p| !self.closed.contains_key(p)).collect();
         // An address at which another Service answers one of the ports is not announced, nor taken back once it is.
         let is_published = !service.status.ingress.addresses.is_empty();
         if !self.closed.is_empty() && (!is_published || working.is_empty()) {
@@ -73,7 +73,7 @@ impl Outcome<'_, '_> {
             None => (Reason::Serving, self.serving(&addresses)),
         };
         let ingress = Ingress::new(service, addresses, Some(IpMode::Proxy), &working);
-        Decision { assignment: Assignment::default(), ingress, reason, message, nodes: Vec::new(), taken_out: 0 }
+        Decision::new(Assignment::default(), ingress, reason, message)
     }
 
     fn conflicts(&self) -> String {

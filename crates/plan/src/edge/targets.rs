@@ -6,18 +6,19 @@ use std::net::IpAddr;
 use moorlb_api::Reason;
 use moorlb_api::names::{EXCLUDE_LABEL, annotation};
 use moorlb_api::pool::AddressPoolSpec;
-use moorlb_net::{Family, Target};
+use moorlb_net::{Family, PortRange, Ports, Target};
 
-use super::{Context, Problem, Via};
+use super::{Context, Problem, Reach, Via};
 use crate::eligibility::ineligible;
 use crate::endpoints::usable;
-use crate::model::{Node, Service, ServicePort};
+use crate::model::{Node, Service};
 
 /// One Service port, in one family.
 struct Demand<'a> {
     family: Family,
     service: &'a Service,
-    port: &'a ServicePort,
+    port: PortRange,
+    node_port: Result<u16, String>,
     weights: Weights<'a>,
 }
 
@@ -29,11 +30,21 @@ impl Context<'_, '_> {
     pub(super) fn targets(
         &self,
         service: &Service,
-        port: &ServicePort,
+        reach: Reach<'_>,
         via: Via,
         preferred: Family,
     ) -> Result<Vec<Target>, Problem> {
-        let all = self.endpoints.targets(service, port);
+        let port = reach.ports();
+        let (all, node_port) = match reach {
+            Reach::Port(own) => {
+                let remedy = || format!("{port} has no NodePort. Set spec.allocateLoadBalancerNodePorts to true.");
+                (self.endpoints.targets(service, own), own.node_port.ok_or_else(remedy))
+            }
+            Reach::Range(_) => {
+                let remedy = "A range is reached at the address that MoorLB gives a Service of its own class";
+                (self.endpoints.without_ports(service), Err(format!("{port} has no NodePorts. {remedy}.")))
+            }
+        };
         let other = if preferred == Family::V4 { Family::V6 } else { Family::V4 };
         let mut problem = None;
         for family in [preferred, other].into_iter().filter(|family| service.families.contains(family)) {
@@ -47,13 +58,13 @@ impl Context<'_, '_> {
                 *counts.entry(node).or_default() += 1;
             }
             let weights = Weights(service.local_policy.then_some(counts));
-            match self.targets_for(&Demand { family, service, port, weights }, via) {
+            match self.targets_for(&Demand { family, service, port, node_port: node_port.clone(), weights }, via) {
                 Ok(targets) => return Ok(targets),
                 Err(cause) => problem = problem.or(Some(cause)),
             }
         }
         Err(problem.unwrap_or_else(|| {
-            let message = format!("{} has no ready endpoint. Check spec.selector and the pods' readiness.", port.port);
+            let message = format!("{} has no ready endpoint. Check spec.selector and the pods' readiness.", port);
             (Reason::NoEndpoints, message)
         }))
     }
@@ -72,27 +83,31 @@ impl Context<'_, '_> {
         }
     }
 
-    fn published(&self, &Demand { family, service, port, ref weights }: &Demand<'_>) -> Result<Vec<Target>, Problem> {
+    fn published(
+        &self,
+        &Demand { family, service, port, ref weights, .. }: &Demand<'_>,
+    ) -> Result<Vec<Target>, Problem> {
         let ingress = &service.status.ingress;
         // A port in error at those addresses is answered by someone else.
-        let works = !ingress.ports.contains(&(port.port, false));
+        let held = service.assignment().filter(|_| port.first < port.last);
+        let holds = |ports: &Ports| port.without(ports.within(port)).is_empty();
+        let works = !ingress.ports.contains(&(port.start(), false))
+            && held.is_none_or(|held| holds(&held.ports) || held.shares.iter().any(|share| holds(&share.ports)));
         let addresses: BTreeSet<_> = ingress.addresses.iter().filter(|a| works && Family::of(**a) == family).collect();
         let target = |&address: &IpAddr| {
             let has_it = |node: &&Node| node.addresses().any(|own| own == address);
             let node = weights.0.as_ref().and_then(|_| self.snapshot.nodes.values().find(has_it));
             let weight = node.map_or(Some(1), |node| weights.of(node))?;
-            Some(Target { address: (address, port.port.number).into(), weight })
+            Some(Target { address: (address, port.first).into(), weight })
         };
         or_problem(addresses.into_iter().filter_map(target).collect(), || {
-            format!("{} has no published address that leads to an endpoint. Wait for one, or change --via.", port.port)
+            format!("{} has no published address that leads to an endpoint. Wait for one, or change --via.", port)
         })
     }
 
-    fn node_ports(&self, &Demand { family, service, port, ref weights }: &Demand<'_>) -> Result<Vec<Target>, Problem> {
-        let Some(node_port) = port.node_port else {
-            let message = format!("{} has no NodePort. Set spec.allocateLoadBalancerNodePorts to true.", port.port);
-            return Err((Reason::InvalidRequest, message));
-        };
+    fn node_ports(&self, demand: &Demand<'_>) -> Result<Vec<Target>, Problem> {
+        let &Demand { family, service, port, ref weights, .. } = demand;
+        let node_port = demand.node_port.clone().map_err(|message| (Reason::InvalidRequest, message))?;
         let no_pool = AddressPoolSpec::default();
         let nodes = self.snapshot.nodes.values().filter(|node| ineligible(node, service, &no_pool).is_none());
         let target = |node: &Node| {
@@ -105,7 +120,7 @@ impl Context<'_, '_> {
             format!(
                 "No {nodes} can take {}: each is being deleted, has no {family} address, has the label \
                  {EXCLUDE_LABEL} or does not match {}. Change that for one of them.",
-                port.port,
+                port,
                 annotation::NODE_SELECTOR
             )
         })

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use moorlb_api::l2::Holding;
+use moorlb_api::l2::{Holding, LeaseReport};
+use moorlb_net::Mac;
 
 use crate::model::Snapshot;
 
@@ -11,6 +12,8 @@ use crate::model::Snapshot;
 pub struct Lan<'a> {
     holdings: HashMap<IpAddr, (&'a str, &'a Holding)>,
     conflicts: HashMap<IpAddr, &'a str>,
+    /// By the lease's MAC: each node that reports on it.
+    leases: HashMap<Mac, Vec<(&'a str, &'a LeaseReport)>>,
 }
 
 impl<'a> Lan<'a> {
@@ -26,6 +29,9 @@ impl<'a> Lan<'a> {
                 }
             }
             lan.conflicts.extend(report.conflicts.iter().map(|conflict| (conflict.address, conflict.mac.as_str())));
+            for (mac, lease) in report.leases.iter().filter_map(|lease| Some((lease.mac.parse().ok()?, lease))) {
+                lan.leases.entry(mac).or_default().push((node, lease));
+            }
         }
         lan
     }
@@ -37,6 +43,10 @@ impl<'a> Lan<'a> {
     /// The holder's name, and what it reports.
     pub fn holding(&self, address: IpAddr) -> Option<(&'a str, &'a Holding)> {
         self.holdings.get(&address).copied()
+    }
+
+    pub(crate) fn lease_reports(&self, mac: Mac) -> &[(&'a str, &'a LeaseReport)] {
+        self.leases.get(&mac).map_or(&[], Vec::as_slice)
     }
 
     /// The MAC of another host that answers for the address.

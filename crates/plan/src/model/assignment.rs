@@ -1,10 +1,9 @@
 //! The record of what a Service holds, stored as JSON in its `moorlb.io/Assigned` condition.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use moorlb_api::names::NODES_POOL;
-use moorlb_net::Port;
+use moorlb_net::{Mac, Ports};
 use serde::{Deserialize, Serialize};
 
 /// Stored in users' clusters: fields may be added, with a default, but never renamed or given a new meaning.
@@ -13,17 +12,21 @@ use serde::{Deserialize, Serialize};
 pub struct Assignment {
     pub pool: String,
     /// The pool that the Service named when it got `addresses`. Only naming another moves it, whatever the pools do.
+    /// With `shares`: the pool that has those nodes' addresses, unless that is the built-in one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub asked: Option<String>,
     /// From the built-in pool: which ports it holds on which nodes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<NodeShare>,
-    /// From any other pool: at most one address of each family.
+    /// If any: the only addresses of those nodes that it answers on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub only: Vec<IpAddr>,
+    /// From any other pool.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpAddr>,
     /// The ports that it holds on `addresses`.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub ports: BTreeSet<Port>,
+    #[serde(flatten)]
+    pub ports: Ports,
     /// Those of `addresses` that some other host on the LAN may have. Nothing is forwarded for them yet.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub probing: Vec<IpAddr>,
@@ -44,13 +47,56 @@ pub struct Assignment {
     /// What an earlier load balancer had given it outside every pool. A pool that gains them gives them back.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub former: Vec<IpAddr>,
+    /// Until when, in Unix seconds, it gives `addresses` up to a Service that names them.
+    #[serde(rename = "yieldsUntil", skip_serializing_if = "Option::is_none")]
+    pub yields_until: Option<i64>,
+    /// Where its IPv4 address comes from, in a DHCP pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Box<Lease>>,
+    /// What it held before, and still serves. The oldest is first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leaving: Vec<Leaving>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lease {
+    /// The hardware address and client identifier that the server knows it by. No link has it.
+    pub mac: Mac,
+    /// The node that asks the server for as long as no node holds the address.
+    pub node: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+    /// Unix seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<i64>,
+    /// The last other address that it has had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<Ipv4Addr>,
+    /// An address that the server has granted, although something else has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken: Option<Ipv4Addr>,
+}
+
+/// Times are in Unix seconds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Leaving {
+    pub held: Assignment,
+    /// Since when the new addresses serve, and these drain. Until then status lists these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<i64>,
+    /// When it ends in any case, because the DHCP server has taken the address back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<i64>,
 }
 
 /// Nodes on which a Service holds the same ports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeShare {
     pub nodes: Vec<String>,
-    pub ports: BTreeSet<Port>,
+    #[serde(flatten)]
+    pub ports: Ports,
 }
 
 impl Assignment {
@@ -59,11 +105,26 @@ impl Assignment {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shares.is_empty() && self.addresses.is_empty()
+        !self.has_addresses() && self.lease.is_none()
+    }
+
+    /// False also while it waits for a lease.
+    pub fn has_addresses(&self) -> bool {
+        !self.shares.is_empty() || !self.addresses.is_empty()
+    }
+
+    /// The pool that governs it.
+    pub fn pool_name(&self) -> &str {
+        self.asked.as_deref().filter(|_| self.is_on_nodes()).unwrap_or(&self.pool)
+    }
+
+    /// Itself, and what it is leaving.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::once(self).chain(self.leaving.iter().map(|leaving| &leaving.held))
     }
 
     /// Each node that it holds ports on, with those ports.
-    pub fn nodes(&self) -> impl Iterator<Item = (&str, &BTreeSet<Port>)> {
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &Ports)> {
         self.shares.iter().flat_map(|share| share.nodes.iter().map(|node| (node.as_str(), &share.ports)))
     }
 

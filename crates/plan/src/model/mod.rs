@@ -2,6 +2,7 @@
 
 mod assignment;
 mod changes;
+mod memory;
 mod node;
 mod peer;
 mod pod;
@@ -10,12 +11,14 @@ mod request;
 mod service;
 mod slice;
 
-pub use assignment::{Assignment, NodeShare};
+pub use assignment::{Assignment, Lease, Leaving, NodeShare};
 pub use changes::Changes;
+pub use memory::{Memory, Remembered, read_memory};
 pub use node::Node;
 pub use peer::{Keeper, Peer, SecretKey};
 pub use pod::HostPortPod;
 pub use pool::Pool;
+pub(crate) use request::MAX_ADDRESSES;
 pub use request::{Forwarding, Request};
 pub use service::{Condition, Ingress, IpMode, Service, ServicePort, Status};
 pub use slice::{Endpoint, Slice};
@@ -66,6 +69,12 @@ impl Key {
 
     pub fn name(&self) -> &str {
         self.0.split_once('/').unwrap_or_default().1
+    }
+
+    /// `name-namespace`, as one DNS label. With the namespace, a Service cannot take a machine's name in the router's DNS.
+    pub fn host_name(&self) -> String {
+        let label: String = format!("{}-{}", self.name(), self.namespace()).chars().take(63).collect();
+        label.trim_end_matches('-').to_owned()
     }
 
     pub fn as_str(&self) -> &str {

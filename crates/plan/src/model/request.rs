@@ -1,5 +1,6 @@
 //! What a Service asks of its load balancer, read from its annotations and fields.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,13 +9,15 @@ use k8s_openapi::api::core::v1::ServiceSpec;
 use moorlb_api::names::annotation;
 use moorlb_api::{Labels, Reason, Selector};
 use moorlb_compat::{self as compat, metallb};
-use moorlb_net::Family;
+use moorlb_net::PortRange;
 use serde::{Deserialize, Serialize};
 
 use crate::ranges::{self, Range};
 use crate::text::quote;
 
 pub(super) const MAX_PORTS: usize = 1024;
+pub(crate) const MAX_ADDRESSES: usize = 16;
+const MAX_PORT_RANGES: usize = 32;
 const MAX_SOURCE_RANGES: usize = 1024;
 /// Any IPv4 list of that many entries fits, also when it is a deny list and so is turned inside out.
 const MAX_ADMITTED_CIDRS: usize = 32_768;
@@ -23,8 +26,10 @@ const MAX_ADMITTED_CIDRS: usize = 32_768;
 #[serde(default)]
 pub struct Request {
     pub pool: Option<String>,
-    /// At most one of each family.
     pub addresses: Vec<IpAddr>,
+    /// Sorted, and without overlaps.
+    pub port_ranges: Vec<PortRange>,
+    pub has_unreadable_ranges: bool,
     /// Pool addresses that it must give up and not get again.
     pub release: Vec<IpAddr>,
     pub sharing_key: Option<String>,
@@ -62,13 +67,17 @@ impl Request {
         let ports = spec.ports.as_ref().map_or(0, Vec::len);
         reader.limit("spec.ports", ports, MAX_PORTS);
         let text = |text: &str| Ok(text.to_owned());
-        let addresses = reader.annotation(compat::ADDRESSES, one_of_each_family).or_else(|| {
+        let addresses = reader.annotation(compat::ADDRESSES, wanted_addresses).or_else(|| {
             let address = spec.load_balancer_ip.as_deref().filter(|address| !address.trim().is_empty())?;
-            reader.check("spec.loadBalancerIP", one_of_each_family(address))
+            reader.check("spec.loadBalancerIP", wanted_addresses(address))
         });
         let pool = reader.annotation(compat::POOL, pool_name);
         let is_metallbs = !annotations.contains_key(annotation::POOL);
+        let ranges = reader.annotation(&[annotation::PORT_RANGES], port_ranges);
+        let lists_ranges = annotations.get(annotation::PORT_RANGES).is_some_and(|list| !list.trim().is_empty());
         Self {
+            has_unreadable_ranges: lists_ranges && ranges.is_none(),
+            port_ranges: ranges.unwrap_or_default(),
             pool: pool.map(|name| if is_metallbs { metallb::pool_name(&name).to_owned() } else { name }),
             addresses: addresses.unwrap_or_default(),
             release: reader.annotation(&[annotation::RELEASE], address_list).unwrap_or_default(),
@@ -162,16 +171,35 @@ fn address_list(list: &str) -> Result<Vec<IpAddr>, String> {
     split(list).map(ranges::parse_address).collect()
 }
 
-fn one_of_each_family(list: &str) -> Result<Vec<IpAddr>, String> {
-    let addresses = address_list(list)?;
+fn wanted_addresses(list: &str) -> Result<Vec<IpAddr>, String> {
+    let mut addresses = address_list(list)?;
+    let mut seen = BTreeSet::new();
+    addresses.retain(|address| seen.insert(*address));
     if addresses.iter().any(IpAddr::is_unspecified) {
-        return Err("MoorLB does not get addresses by DHCP; name an address from a pool".to_owned());
+        Err(format!("for an address by DHCP, name an AddressPool with spec.dhcp in {}", annotation::POOL))
+    } else if (1..=MAX_ADDRESSES).contains(&addresses.len()) {
+        Ok(addresses)
+    } else {
+        Err(format!("give 1 to {MAX_ADDRESSES} addresses, with commas between them"))
     }
-    match addresses[..] {
-        [_] => Ok(addresses),
-        [first, second] if Family::of(first) != Family::of(second) => Ok(addresses),
-        _ => Err("give one address, or one of each family with a comma between them".to_owned()),
+}
+
+fn port_ranges(list: &str) -> Result<Vec<PortRange>, String> {
+    let read = |entry: &str| {
+        let range = entry.parse().ok().filter(|range: &PortRange| range.first > 0);
+        range.ok_or_else(|| format!("{} is not a range of ports such as UDP/10000-20000", quote(entry)))
+    };
+    let mut ranges = split(list).map(read).collect::<Result<Vec<_>, _>>()?;
+    ranges.sort();
+    ranges.dedup_by(|next, kept| {
+        let touches = next.protocol == kept.protocol && next.first - 1 <= kept.last;
+        kept.last = if touches { kept.last.max(next.last) } else { kept.last };
+        touches
+    });
+    if ranges.len() > MAX_PORT_RANGES {
+        return Err(format!("it has {} ranges, and the limit is {MAX_PORT_RANGES}", ranges.len()));
     }
+    Ok(ranges)
 }
 
 fn pool_name(name: &str) -> Result<String, String> {
@@ -255,7 +283,8 @@ mod tests {
         let cases = [
             (annotation::FORWARDING, "fast", "\"fast\" is not auto, direct, tunnel, nat or delegate"),
             (annotation::ADDRESSES, "192.0.2.1; flush ruleset", "is not an IP address"),
-            (annotation::ADDRESSES, "192.0.2.1,192.0.2.2", "one of each family"),
+            (annotation::ADDRESSES, ",", "1 to 16 addresses"),
+            (annotation::PORT_RANGES, "UDP/1-9 }", "\"UDP/1-9 }\" is not a range of ports"),
             (annotation::POOL, "a b\n}", "\"a b\\n}\" is not the name of a pool"),
             (annotation::HEALTH_CHECK, "never", "\"never\" is not on or off"),
             (annotation::NODE_SELECTOR, "zone: a", "as for kubectl -l"),

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use moorlb_api::Labels;
 use moorlb_api::names::{self, condition};
-use moorlb_net::{Family, Port};
+use moorlb_net::{Family, Port, Ports};
 use serde::{Deserialize, Serialize};
 
 use super::request::MAX_PORTS;
@@ -117,8 +117,18 @@ impl Service {
         self.affinity.then(|| Duration::from_secs(seconds.into()))
     }
 
-    pub fn wanted_ports(&self) -> BTreeSet<Port> {
-        self.ports.iter().map(|port| port.port).collect()
+    /// While its ranges cannot be read, it wants those that it holds.
+    pub fn wanted_ports(&self) -> Ports {
+        let declared = self.ports.iter().map(|port| port.port).collect();
+        let Some(record) = self.status.assignment.as_ref().filter(|_| self.request.has_unreadable_ranges) else {
+            return Ports::new(declared, self.request.port_ranges.iter().copied());
+        };
+        let held = record.shares.iter().map(|share| &share.ports).chain([&record.ports]);
+        Ports::new(declared, held.flat_map(|ports| ports.ranges.iter().copied()).collect::<BTreeSet<_>>())
+    }
+
+    pub fn has_port_ranges(&self) -> bool {
+        !self.request.port_ranges.is_empty() || self.request.has_unreadable_ranges
     }
 
     /// Sorts the oldest first.
@@ -198,11 +208,11 @@ fn ingress_writer(metadata: &ObjectMeta) -> Option<String> {
 
 impl Ingress {
     /// `working` holds the ports that the Service has been given. No addresses make an empty value.
-    pub fn new(service: &Service, addresses: Vec<IpAddr>, ip_mode: Option<IpMode>, working: &BTreeSet<Port>) -> Self {
+    pub fn new(service: &Service, addresses: Vec<IpAddr>, ip_mode: Option<IpMode>, working: &Ports) -> Self {
         if addresses.is_empty() {
             return Self::default();
         }
-        let mut ports: Vec<_> = service.ports.iter().map(|port| (port.port, working.contains(&port.port))).collect();
+        let mut ports: Vec<_> = service.ports.iter().map(|port| (port.port, working.overlaps(port.port))).collect();
         // Each address repeats the list, and a status that is too large to store could not say what is wrong.
         if ports.len() > MAX_PORTS {
             ports.retain(|(_, works)| *works);

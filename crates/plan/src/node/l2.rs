@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use moorlb_api::l2::{L2Link, MoveReason};
+use moorlb_net::lease::{Leases, WantedLease};
 use moorlb_net::{Candidacies, Candidate, Family, Link, Links, Mac, NodeId, ReturnPath};
 
 use crate::l2::{handover_reason, merge};
@@ -23,6 +24,7 @@ pub struct L2Plan {
     /// By link name, the addresses that belong to it. This node need not be a candidate: it may have to hand over.
     pub elections: BTreeMap<String, Candidacies>,
     pub return_paths: Vec<ReturnPath>,
+    pub leases: Leases,
     /// The other nodes that have endpoints or get replies by the tunnel, by the address to probe them at.
     pub watched: BTreeMap<IpAddr, String>,
     /// The MAC that each of them reports for that address.
@@ -54,7 +56,9 @@ pub(super) struct Elections {
     endpoint_nodes: HashMap<NodeId, usize>,
     /// The nodes that get replies by the tunnel.
     entries: BTreeSet<NodeId>,
+    leases: BTreeMap<Key, Vec<(Mac, WantedLease)>>,
     /// What [`Self::settle`] must look at.
+    leases_unsettled: bool,
     unsettled: BTreeSet<IpAddr>,
     nodes_unsettled: bool,
 }
@@ -101,6 +105,15 @@ impl Elections {
         }
     }
 
+    pub(super) fn replace_leases(&mut self, key: &Key, new: Option<&ServicePlan>) {
+        let new = new.map(|plan| &plan.leases).filter(|leases| !leases.is_empty());
+        if self.leases.get(key) != new {
+            self.leases.remove(key);
+            self.leases.extend(new.map(|leases| (key.clone(), leases.clone())));
+            self.leases_unsettled = true;
+        }
+    }
+
     pub(super) fn follow_entries(&mut self, entries: &BTreeSet<NodeId>) {
         if self.entries != *entries {
             self.entries.clone_from(entries);
@@ -136,6 +149,14 @@ impl Elections {
             }
             Arc::make_mut(&mut self.plan).return_paths = self.return_paths();
             self.nodes_unsettled |= !self.plan.elections.keys().eq(&links_in_use);
+        }
+        if std::mem::take(&mut self.leases_unsettled) {
+            // Of the Services that share a lease, the first that has its address speaks for it.
+            let mut all: Vec<_> = self.leases.values().flatten().rev().cloned().collect();
+            all.sort_by_key(|(_, lease)| lease.granted.is_some());
+            let mut leases = Leases::new();
+            leases.extend(all);
+            Arc::make_mut(&mut self.plan).leases = leases;
         }
         if std::mem::take(&mut self.nodes_unsettled) || hosts_changed {
             self.settle_nodes(view, own);
@@ -204,8 +225,8 @@ impl Elections {
         }
         plan.own_address = own.node.internal.first().copied();
         if plan.of_nodes() != self.plan.of_nodes() {
-            let L2Plan { links, elections, return_paths, .. } = L2Plan::clone(&self.plan);
-            self.plan = Arc::new(L2Plan { links, elections, return_paths, ..plan });
+            let L2Plan { links, elections, return_paths, leases, .. } = L2Plan::clone(&self.plan);
+            self.plan = Arc::new(L2Plan { links, elections, return_paths, leases, ..plan });
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! There is one way to make it. A plan from nothing is a change that touches everything.
 
+mod addresses;
 mod bgp;
 mod checks;
 mod hosts;
@@ -18,18 +19,21 @@ pub use observations::{Observations, describe_listener, verdicts_in};
 pub use tunnel::TunnelFacts;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use moorlb_api::host::AddressReport;
 use moorlb_api::steer::SteerReport;
 use moorlb_net::Family;
 use moorlb_net::endpoint::CheckTargets;
 use moorlb_net::health::ProbeTargets;
-use moorlb_net::rules::{Neighbors, NodeRules, ServiceId, Services};
+use moorlb_net::rules::{Neighbors, NodeRules, Route, ServiceId, Services};
 
 use crate::bgp::{Routing, Speaker};
 use crate::index::Touched;
 use crate::model::{Changes, Key, Node, Snapshot};
+use crate::pools::Catalog;
 use crate::service::{Planner, ServicePlan};
 use crate::topology::Host;
 use crate::view::Derived;
@@ -59,6 +63,8 @@ pub struct NodePlan {
     probes: ProbeTargets,
     steering: SteerReport,
     vpn_links: Vec<String>,
+    addresses: AddressReport,
+    draining: BTreeMap<Key, Vec<Route>>,
 }
 
 /// What one update has done.
@@ -88,6 +94,8 @@ impl NodePlan {
             probes: ProbeTargets::new(),
             steering: SteerReport::default(),
             vpn_links: Vec::new(),
+            addresses: AddressReport::default(),
+            draining: BTreeMap::new(),
         };
         plan.replan(snapshot, &Changes::default(), observations, Touched::everything());
         plan
@@ -105,13 +113,19 @@ impl NodePlan {
         observations: &Observations,
         mut touched: Touched,
     ) -> Replanned {
-        let Derived { index, topology } = &mut self.derived;
+        let Derived { index, topology, catalog } = &mut self.derived;
+        if changes.pools {
+            *catalog = Catalog::of(snapshot);
+        }
         index.update(snapshot, changes, &mut touched);
         let mut hosts_changed = touched.is_everything();
         hosts_changed |=
             self.hosts.follow(topology, snapshot, &changes.nodes, &self.name, &observations.verdicts, &mut touched);
         let node = self.hosts.own_node(topology, snapshot, &self.name);
-        let report = observations.report(snapshot, index, &node);
+        let mut report = observations.report(snapshot, index, &node);
+        let pod_networks = [&node.pod_networks[..], &self.pod_networks].concat();
+        self.addresses = addresses::find(snapshot, index, catalog, &observations.links, &node, &pod_networks);
+        report.addresses = addresses::with_departed(&self.addresses, snapshot.reports.get(&self.name));
         hosts_changed |= hosts::set_own(topology, Host::new(&node, Some(&report)), &mut touched);
         index.touch_rechecked(snapshot, &mut touched);
         self.vpn_links = report.vpn_links;
@@ -130,6 +144,10 @@ impl NodePlan {
             self.rule_table.replace(key, old.as_ref(), new.as_ref());
             self.checks.replace(old.as_ref(), new.as_ref());
             self.needs.replace(old.as_ref(), new.as_ref());
+            self.draining.remove(key);
+            let draining = new.iter().filter(|plan| !plan.draining.is_empty());
+            self.draining.extend(draining.map(|plan| (key.clone(), plan.draining.clone())));
+            self.elections.replace_leases(key, new.as_ref());
             self.services.extend(new.map(|plan| (key.clone(), plan)));
         }
 
@@ -146,14 +164,13 @@ impl NodePlan {
             neighbors::of(view.topology, host, observations, &self.needs, &self.elections.plan.return_paths);
         self.probes = probes;
         replace_if_new(&mut self.neighbors, neighbors);
-        let node_rules = self.node_rules_of(&node, observations);
+        let node_rules = self.node_rules_of(&node, pod_networks, observations);
         replace_if_new(&mut self.node_rules, node_rules);
         Replanned { count: keys.len(), changed }
     }
 
-    fn node_rules_of(&self, node: &Node, observations: &Observations) -> NodeRules {
+    fn node_rules_of(&self, node: &Node, pod_networks: Vec<IpNet>, observations: &Observations) -> NodeRules {
         let own = |family| node.internal.iter().copied().find(|address| Family::of(*address) == family);
-        let pod_networks = [&node.pod_networks[..], &self.pod_networks].concat();
         let is_for_pods = |own: &IpNet| pod_networks.iter().any(|pods| pods.contains(&own.addr()));
         let bridges = observations.links.iter().filter(|link| link.bridge && !link.addresses.iter().any(is_for_pods));
         NodeRules {
@@ -161,6 +178,7 @@ impl NodePlan {
             aggregates: self.route_table.aggregates.clone(),
             pod_networks,
             node_addresses: Family::BOTH.into_iter().filter_map(own).collect(),
+            serves_localhost: self.addresses.selected.iter().any(IpAddr::is_loopback),
             mark: observations.mark,
         }
     }
@@ -226,6 +244,16 @@ impl NodePlan {
     /// For the node's report.
     pub fn vpn_links(&self) -> &[String] {
         &self.vpn_links
+    }
+
+    /// For the node's report.
+    pub fn addresses(&self) -> &AddressReport {
+        &self.addresses
+    }
+
+    /// By Service, the routes that stay only until their connections have ended.
+    pub fn draining(&self) -> &BTreeMap<Key, Vec<Route>> {
+        &self.draining
     }
 }
 

@@ -81,6 +81,17 @@ fn is_routable(own: &IpNet) -> bool {
     !matches!(own.addr(), IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
+/// Linux lists the newest address first. Beside prefixes from a router, those that were set by hand do not count.
+fn prefixes(link: &Link, is_lan: impl Fn(&&IpNet) -> bool) -> Vec<String> {
+    let all = || link.addresses.iter().filter(|own| own.addr().is_ipv6() && own.prefix_len() == 64).filter(&is_lan);
+    let is_learned = |own: &IpNet| link.learned.contains(&own.addr());
+    let has_learned = all().any(is_learned);
+    let preferred = all().filter(|own| is_learned(own) == has_learned && !link.unstable.contains(&own.addr()));
+    let mut prefixes: Vec<_> = preferred.map(|own| own.trunc().to_string()).take(MAX_ADDRESSES).collect();
+    prefixes.dedup();
+    prefixes
+}
+
 impl Observations {
     /// The parts of the node's report that plans depend on.
     pub(super) fn report(&self, snapshot: &Snapshot, index: &Index, node: &Node) -> NodeReportStatus {
@@ -103,6 +114,7 @@ impl Observations {
     fn lan_links(&self, snapshot: &Snapshot, node: &Node) -> Vec<L2Link> {
         let announcements = snapshot.pools.values().flat_map(|pool| &pool.spec.announce).flat_map(|entry| &entry.l2);
         let named: BTreeSet<_> = announcements.flat_map(|entry| &entry.interfaces).collect();
+        let follows_prefixes = snapshot.pools.values().any(|pool| pool.spec.link_prefix.is_some());
         let primary = self.main_links(node).find(|link| link.mac.is_some()).map(|link| link.index);
         let is_lan = |own: &&IpNet| {
             let is_for_pods = node.pod_networks.iter().any(|pods| pods.contains(&own.addr()));
@@ -113,7 +125,8 @@ impl Observations {
             let primary = primary == Some(link.index);
             let mac = link.mac.filter(|_| primary || !subnets.is_empty() || named.contains(&link.name))?;
             let subnets = subnets.iter().map(IpNet::to_string).collect();
-            Some(L2Link { name: link.name.clone(), mac: mac.to_string(), up: link.up, primary, subnets })
+            let prefixes = if follows_prefixes { prefixes(link, is_lan) } else { Vec::new() };
+            Some(L2Link { name: link.name.clone(), mac: mac.to_string(), up: link.up, primary, subnets, prefixes })
         };
         self.links.iter().filter_map(describe).collect()
     }

@@ -4,19 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use moorlb_net::rules::{Route, ServiceId, ServiceRules, Services};
-use moorlb_net::{Entrance, Frontend};
+use moorlb_net::{Entrance, Frontend, Port};
 
 use crate::budget;
 use crate::model::{Key, Snapshot};
 use crate::service::ServicePlan;
 
-/// Sorts the Service that gets a frontend first. Two claim one while a watch lags, or on a shared ExternalIP.
+/// A frontend, whether it is another node's, and the Service. Two claim one while a watch lags, or on a shared
+/// ExternalIP. The lesser of the last two then wins.
 type Claim = (Frontend, bool, Key);
 
 #[derive(Default)]
 pub(super) struct RuleTable {
     pub(super) rules: Services,
     claims: BTreeSet<Claim>,
+    /// Those of them that are ranges of ports, each with its last.
+    ranges: BTreeMap<Claim, Port>,
     charged: usize,
     over_budget: BTreeSet<Key>,
     /// What [`Self::settle`] must look at.
@@ -32,15 +35,32 @@ impl RuleTable {
         let old_id = old.map(|plan| plan.id);
         self.removed.extend(old_id.filter(|id| new.is_none_or(|plan| plan.id != *id)));
 
-        let claims = |plan: Option<&ServicePlan>| -> BTreeSet<_> {
-            plan.iter().flat_map(|plan| &plan.rules.routes).map(|route| claim(route, key)).collect()
-        };
-        for claim in claims(old).symmetric_difference(&claims(new)) {
-            if !self.claims.remove(claim) {
-                self.claims.insert(claim.clone());
-            }
-            self.unsettled.extend(claimants(&self.claims, claim.0).cloned());
+        let [old, new] = [old, new].map(|plan| -> BTreeSet<_> {
+            let routes = plan.iter().flat_map(|plan| &plan.rules.routes);
+            routes.map(|route| (claim(route, key), route.ports().end())).collect()
+        });
+        for (claim, _) in old.difference(&new) {
+            self.claims.remove(claim);
+            self.ranges.remove(claim);
         }
+        for (claim, last) in new.difference(&old) {
+            self.claims.insert(claim.clone());
+            self.ranges.extend((claim.0.port < *last).then(|| (claim.clone(), *last)));
+        }
+        for (claim, last) in old.symmetric_difference(&new) {
+            let affected: Vec<_> = self.overlapping(claim.0, *last).map(|(.., key)| key.clone()).collect();
+            self.unsettled.extend(affected);
+        }
+    }
+
+    /// The claims on any port from `first` to `last`.
+    fn overlapping(&self, first: Frontend, last: Port) -> impl Iterator<Item = &Claim> {
+        let from = |frontend| (frontend, false, Key::default());
+        let lowest = Frontend { port: Port { number: 0, ..first.port }, ..first };
+        let earlier = self.ranges.range(from(lowest)..from(first)).filter(move |(_, end)| **end >= first.port);
+        let later =
+            self.claims.range(from(first)..).take_while(move |claim| claim.0 <= Frontend { port: last, ..first });
+        earlier.map(|(claim, _)| claim).chain(later)
     }
 
     /// Returns the Services whose rules have changed.
@@ -80,7 +100,11 @@ impl RuleTable {
         if self.over_budget.contains(key) {
             return Arc::new(ServiceRules { vips: wanted.vips.clone(), ..ServiceRules::default() });
         }
-        let wins = |route: &Route| claimants(&self.claims, route.frontend).next() == Some(key);
+        let wins = |route: &Route| {
+            let best =
+                self.overlapping(route.frontend, route.ports().end()).map(|(_, is_anothers, key)| (is_anothers, key));
+            best.filter(|(_, other)| *other != key).min().is_none_or(|rival| (&claim(route, key).1, key) < rival)
+        };
         if wanted.routes.iter().all(wins) {
             return Arc::clone(wanted);
         }
@@ -91,9 +115,4 @@ impl RuleTable {
 
 fn claim(route: &Route, key: &Key) -> Claim {
     (route.frontend, route.entrance != Entrance::ThisNode, key.clone())
-}
-
-fn claimants(claims: &BTreeSet<Claim>, frontend: Frontend) -> impl Iterator<Item = &Key> {
-    let from_frontend = claims.range((frontend, false, Key::default())..);
-    from_frontend.take_while(move |(claimed, ..)| *claimed == frontend).map(|(.., key)| key)
 }

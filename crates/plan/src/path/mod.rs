@@ -42,7 +42,7 @@ pub(crate) struct Policy<'a> {
 pub(crate) struct Arrival<'a> {
     topology: &'a Topology,
     host: &'a Host,
-    policy: Policy<'a>,
+    pub(crate) policy: Policy<'a>,
     family: Family,
     protocol: Protocol,
     is_floating: bool,
@@ -105,7 +105,7 @@ impl<'a> Arrival<'a> {
         protocol: Protocol,
     ) -> Self {
         let limit = limit(policy, host, address, protocol);
-        let is_floating = topology.owner(address).is_none();
+        let is_floating = !topology.is_on_a_node(address);
         Self {
             topology,
             host,
@@ -276,7 +276,7 @@ fn working<'a>(host: &'a Host, uplink: &'a Uplink) -> Result<&'a Uplink, Obstacl
 fn uplink_for(host: &Host, address: IpAddr) -> Result<(&Steering, &Uplink), Obstacle<'_>> {
     let steering = steering_of(host)?;
     // A VPN's range may overlap a pool's, whose addresses never come in by it.
-    let is_own = host.node.addresses().any(|own| own == address);
+    let is_own = host.has(address);
     let facing = steering.uplinks.iter().find(|uplink| uplink.faces(address) && (is_own || uplink.mac.is_some()));
     // An address from elsewhere is routed or translated to the node's own.
     let routed = steering.uplinks.first().filter(|_| !host.node.internal.contains(&address));
@@ -288,7 +288,7 @@ fn limit<'a>(policy: Policy<'_>, host: &'a Host, address: IpAddr, protocol: Prot
     let mut groups = host.steering.iter().flat_map(|steering| &steering.unsteered);
     let unsteered = groups.find(|group| group.services.contains(policy.service.key.as_str()));
     // Only the egress hook can tell the answers to the node's own datagrams from new clients.
-    let needs_egress_hook = protocol != Protocol::Tcp && host.node.addresses().any(|own| own == address);
+    let needs_egress_hook = protocol != Protocol::Tcp && host.has(address);
     if let Some(group) = unsteered {
         Some(Obstacle::Unsteered(host.name(), &group.cause))
     } else if needs_egress_hook && host.uplinks().iter().any(|uplink| !uplink.has_egress_hook) {

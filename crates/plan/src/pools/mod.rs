@@ -1,10 +1,15 @@
 //! Pools, checked: which are valid, what they contain and whom they admit.
 
 pub(crate) mod bgp;
+mod entries;
+
+pub(crate) use entries::is_suffix;
+pub use entries::{Catalog, Entries, Fault};
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::Deref;
 
 use moorlb_api::Labels;
 use moorlb_api::names::NODES_POOL;
@@ -12,50 +17,24 @@ use moorlb_api::pool::{AddressPoolSpec, Announcement};
 use moorlb_api::selector::any_matches;
 use moorlb_net::Family;
 
-use crate::model::{Assignment, Pool, Service, Snapshot};
-use crate::ranges::{self, Range};
-
-/// Addresses that no host can be reached at.
-const UNUSABLE: [(&str, &str); 7] = [
-    ("0.0.0.0/8", "unspecified"),
-    ("127.0.0.0/8", "loopback"),
-    ("224.0.0.0/4", "multicast"),
-    ("255.255.255.255", "broadcast"),
-    ("::/80", "unspecified, loopback or IPv4-mapped"),
-    ("fe80::/10", "link-local"),
-    ("ff00::/8", "multicast"),
-];
+use crate::model::{Assignment, Service, Snapshot};
+use crate::ranges::Range;
 
 pub struct Pools<'a>(BTreeMap<&'a str, CheckedPool<'a>>);
 
 pub struct CheckedPool<'a> {
     pub name: &'a str,
     pub spec: &'a AddressPoolSpec,
-    /// The readable entries, in their order.
-    pub ranges: Vec<Range>,
-    /// A pool with a fault hands out nothing. What it has handed out keeps working.
-    pub fault: Option<Fault>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
-    pub reason: &'static str,
-    pub message: String,
+    entries: &'a Entries,
 }
 
 impl<'a> Pools<'a> {
-    pub fn check(snapshot: &'a Snapshot) -> Self {
-        let mut by_seniority: Vec<_> = snapshot.pools.values().collect();
-        by_seniority.sort_by_key(|pool| (!pool.is_settled(), pool.created, &pool.name));
-        let mut pools = Self(BTreeMap::new());
-        for pool in by_seniority {
-            let mut checked = CheckedPool::read(pool);
-            if checked.fault.is_none() && checked.name != NODES_POOL {
-                checked.fault = pools.usable().find_map(|senior| checked.overlap(senior));
-            }
-            pools.0.insert(&pool.name, checked);
-        }
-        pools
+    /// `catalog` is of the same snapshot.
+    pub fn of(snapshot: &'a Snapshot, catalog: &'a Catalog) -> Self {
+        let checked = |(name, entries): (&'a String, _)| {
+            Some((name.as_str(), CheckedPool { name, spec: &snapshot.pools.get(name)?.spec, entries }))
+        };
+        Self(catalog.0.iter().filter_map(checked).collect())
     }
 
     pub fn get(&self, name: &str) -> Option<&CheckedPool<'a>> {
@@ -77,10 +56,15 @@ impl<'a> Pools<'a> {
 
     /// The pool that governs an assignment: the one that has its addresses today, else the one that it names.
     pub fn home(&self, assignment: &Assignment) -> Option<&CheckedPool<'a>> {
-        let named = self.get(&assignment.pool);
+        let named = self.get(assignment.pool_name());
         named
-            .filter(|pool| assignment.addresses.iter().any(|address| pool.contains(*address)))
-            .or_else(|| assignment.addresses.iter().find_map(|address| self.containing(*address)))
+            .filter(|pool| {
+                assignment.lease.is_some() || assignment.addresses.iter().any(|address| pool.contains(*address))
+            })
+            .or_else(|| {
+                let mut unleased = assignment.addresses.iter().filter(|_| assignment.lease.is_none());
+                unleased.find_map(|address| self.containing(*address))
+            })
             .or(named)
     }
 
@@ -98,48 +82,23 @@ impl<'a> Pools<'a> {
     }
 }
 
-impl<'a> CheckedPool<'a> {
-    fn read(pool: &'a Pool) -> Self {
-        let mut checked = Self { name: &pool.name, spec: &pool.spec, ranges: Vec::new(), fault: None };
-        if pool.is_unreadable {
-            let message = "It cannot be read, and `moorlb doctor` says why.".to_owned();
-            checked.fault = Some(Fault { reason: "Unreadable", message });
-        }
-        for (index, entry) in pool.spec.addresses.iter().enumerate() {
-            match entry.parse().and_then(|range| if pool.name == NODES_POOL { Ok(range) } else { reachable(range) }) {
-                Ok(range) => checked.ranges.push(range),
-                Err(why) => {
-                    let message = format!(
-                        "spec.addresses[{index}]: {why}. Write an address, a range such as 192.0.2.240-192.0.2.250, \
-                         or a CIDR."
-                    );
-                    checked.fault.get_or_insert(Fault { reason: "InvalidAddresses", message });
-                }
-            }
-        }
-        if let Some(message) = bgp::fault(&pool.spec, &checked.ranges) {
-            checked.fault.get_or_insert(Fault { reason: "InvalidAnnouncement", message });
-        }
-        checked
-    }
+impl Deref for CheckedPool<'_> {
+    type Target = Entries;
 
-    fn overlap(&self, senior: &Self) -> Option<Fault> {
-        self.ranges.iter().enumerate().find_map(|(index, range)| {
-            let other = senior.ranges.iter().find(|other| other.overlaps(range))?;
-            let message = format!(
-                "spec.addresses[{index}]: {range} overlaps {other} of pool {}. Remove the overlap from one of them.",
-                senior.name
-            );
-            Some(Fault { reason: "Overlap", message })
-        })
+    fn deref(&self) -> &Entries {
+        self.entries
     }
+}
 
-    pub fn contains(&self, address: IpAddr) -> bool {
-        self.ranges.iter().any(|range| range.contains(address))
-    }
-
+impl CheckedPool<'_> {
     pub fn offers(&self, family: Family) -> bool {
-        self.ranges.iter().any(|range| range.family == family)
+        let is_dynamic = if family == Family::V4 { self.spec.dhcp.is_some() } else { self.spec.link_prefix.is_some() };
+        is_dynamic || [self.merged.first(), self.merged.last()].into_iter().flatten().any(|end| end.family == family)
+    }
+
+    /// Whether it hands out whatever the network gives it.
+    pub fn is_dynamic(&self) -> bool {
+        self.spec.dhcp.is_some() || self.spec.link_prefix.is_some()
     }
 
     /// Whether the pool passes over one of its addresses. In IPv6 the first address of a /64 is the routers' anycast.
@@ -152,7 +111,7 @@ impl<'a> CheckedPool<'a> {
 
     /// How many addresses of a family it can hand out, counted without visiting them.
     pub fn size(&self, family: Family) -> u128 {
-        let merged = ranges::merge(self.ranges.iter().copied().filter(|range| range.family == family));
+        let merged = self.merged.iter().copied().filter(|range| range.family == family);
         let size = |Range { first, last, .. }: Range| {
             let ending_in = |modulus: u128, rest: u128| {
                 let up_to = |end: u128| end / modulus + u128::from(end % modulus >= rest);
@@ -165,7 +124,7 @@ impl<'a> CheckedPool<'a> {
             };
             (last - first).saturating_add(1) - skipped
         };
-        merged.into_iter().map(size).fold(0, u128::saturating_add)
+        merged.map(size).fold(0, u128::saturating_add)
     }
 
     pub fn is_selective(&self) -> bool {
@@ -190,13 +149,6 @@ impl<'a> CheckedPool<'a> {
         } else {
             None
         }
-    }
-}
-
-fn reachable(range: Range) -> Result<Range, String> {
-    match UNUSABLE.iter().find(|(text, _)| text.parse().is_ok_and(|unusable| range.overlaps(&unusable))) {
-        Some((_, kind)) => Err(format!("{range} includes {kind} addresses")),
-        None => Ok(range),
     }
 }
 

@@ -27,14 +27,13 @@ pub struct Destination {
 pub(super) struct Grouping<'a> {
     host: &'a Host,
     service: &'a Service,
-    policy: Policy<'a>,
     delegated: bool,
     groups: Vec<(BackendGroup, Vec<Destination>)>,
 }
 
 impl<'a> Grouping<'a> {
-    pub(super) fn new(host: &'a Host, service: &'a Service, policy: Policy<'a>, delegated: bool) -> Self {
-        Self { host, service, policy, delegated, groups: Vec::with_capacity(1) }
+    pub(super) fn new(host: &'a Host, service: &'a Service, delegated: bool) -> Self {
+        Self { host, service, delegated, groups: Vec::with_capacity(1) }
     }
 
     /// Returns the position of the group for these endpoints, which are all of one family. `out` is sorted.
@@ -90,7 +89,7 @@ impl<'a> Grouping<'a> {
         arrival: &Arrival<'a>,
         protocol: Protocol,
     ) -> (BackendGroup, Vec<Destination>) {
-        let Policy { hands_over, forbids_nat, .. } = self.policy;
+        let Policy { hands_over, forbids_nat, .. } = arrival.policy;
         let healthy = select(targets, |target| !self.host.unreachable.contains(&node_of(target)));
         let mut inside = self.choose_from(&healthy);
         if inside.is_empty() {
@@ -152,7 +151,7 @@ impl<'a> Grouping<'a> {
             pods: self.sticky_pods(&destinations),
             serves,
             relays: !forbids_nat,
-            tunnels: self.policy.allows(Path::Tunnel),
+            tunnels: arrival.policy.allows(Path::Tunnel),
         });
         let [inside, outside, own] = [&inside, &outside, &own].map(|targets| self.backends(targets));
         let group = BackendGroup {

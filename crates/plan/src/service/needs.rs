@@ -15,9 +15,18 @@ use crate::view::View;
 
 /// The direct ones and the tunnels.
 /// A pod that is not ready yet counts, so that its path is known by the time that it is.
-pub(super) fn of(view: &View<'_>, host: &Host, service: &Service, policy: Policy<'_>, plan: &ServicePlan) -> Vec<Need> {
-    let Some(assignment) = service.assignment().filter(|_| policy.hands_over) else { return Vec::new() };
-    let protocols: BTreeSet<_> = service.ports.iter().map(|port| port.port.protocol).collect();
+pub(super) fn of(
+    view: &View<'_>,
+    host: &Host,
+    service: &Service,
+    assignment: &Assignment,
+    plan: &ServicePlan,
+) -> BTreeSet<Need> {
+    let policy = Policy::of(view, service, assignment);
+    if !policy.hands_over {
+        return BTreeSet::new();
+    }
+    let protocols = service.wanted_ports().protocols();
     let mut arrivals = Vec::new();
     for address in addresses(view, host, service, assignment, plan) {
         let arrival = |protocol: &_| Arrival::new(view.topology, policy, host, address, *protocol);
@@ -33,7 +42,7 @@ pub(super) fn of(view: &View<'_>, host: &Host, service: &Service, policy: Policy
             needs.extend(arrival.needs_tunnel(name).then_some(Need::by_tunnel(node)));
         }
     }
-    needs.into_iter().collect()
+    needs
 }
 
 /// The endpoints to which this node sends outside traffic by nat, or may at any moment.
@@ -56,7 +65,7 @@ fn addresses(
     let meets_all = plan.endpoint_nodes.contains(&host.id) || host.has_vpn;
     if assignment.is_on_nodes() {
         let may_be_listed = ineligible(&host.node, service, &view.pools.spec_for(assignment)).is_none();
-        return host.addresses_for(service).filter(|_| may_be_listed || meets_all).collect();
+        return host.addresses_for(service, &assignment.only).filter(|_| may_be_listed || meets_all).collect();
     }
     let is_own = |mac| host.lan_links().iter().any(|link| link.mac == mac);
     let is_candidate = plan.elections.iter().flat_map(|election| &*election.candidates).any(|one| is_own(one.mac));

@@ -44,7 +44,7 @@ pub fn paths<'a>(entries: &Entries<'a>, service: &'a Service, only: Option<&str>
         let targets = view.endpoints.targets(service, port);
         for (host, address, plan) in &plans {
             let frontend = Frontend { address: *address, port: port.port };
-            let host_backend = host_backends.on(&host.node, port.port).filter(|_| assignment.is_on_nodes());
+            let host_backend = host_backends.on(&host.node, port.port.into()).filter(|_| assignment.is_on_nodes());
             let reaches = match (plan.rules.route(&frontend), host_backend) {
                 (Some(_), _) if assignment.delegated => by_service_proxy(service, host, frontend, &targets),
                 (Some(route), _) => as_planned(plan, route.group, route.target_port, &targets),

@@ -5,9 +5,10 @@ use std::fmt;
 use std::net::IpAddr;
 
 use moorlb_api::endpoint::EndpointReport;
+use moorlb_api::host::AddressReport;
 use moorlb_api::report::{Finding, HostListener, NodeReportStatus};
 use moorlb_net::endpoint::{Failure, Failures};
-use moorlb_net::{Family, Listener, NodeId, Port};
+use moorlb_net::{Family, Listener, NodeId, Port, PortRange};
 
 use super::checks::failures_in;
 use super::lan::LanLink;
@@ -18,6 +19,7 @@ use crate::model::{Node, Service};
 pub struct Host {
     pub node: Node,
     pub id: NodeId,
+    pub(crate) addresses: AddressReport,
     /// The links that it can announce on, or why it cannot.
     pub(crate) lan: Result<Vec<LanLink>, String>,
     /// `None` until its agent has reported.
@@ -49,6 +51,7 @@ impl Host {
         Self {
             node: node.clone(),
             id: NodeId::of(&node.name),
+            addresses: report.addresses.clone(),
             lan: LanLink::all_of(report),
             steering: report.steer.as_ref().map(Steering::parse),
             has_vpn: !report.vpn_links.is_empty(),
@@ -86,26 +89,59 @@ impl Host {
         findings.find(|finding| finding.reason == MissingFamily::reason(family)).map(MissingFamily)
     }
 
-    /// The node's addresses for a Service's status: one of each of its families that the node can forward.
-    pub(crate) fn published(&self, service: &Service) -> impl Iterator<Item = IpAddr> {
-        let forwarded = service.families.iter().filter(|family| self.missing_family(**family).is_none());
-        forwarded.filter_map(|family| self.node.published(*family))
+    /// Its addresses that the pools speak of and its Node does not name.
+    pub(crate) fn further_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let AddressReport { selected, pooled, .. } = &self.addresses;
+        let all = selected.iter().chain(pooled.iter().filter(|address| !selected.contains(address)));
+        all.copied().filter(|address| !self.node.addresses().any(|named| named == *address))
     }
 
-    /// The node's addresses on which a Service would take its ports.
-    pub(crate) fn addresses_for(&self, service: &Service) -> impl Iterator<Item = IpAddr> {
-        self.node.addresses().filter(|address| service.families.contains(&Family::of(*address)))
+    pub(crate) fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.node.addresses().chain(self.further_addresses())
     }
 
-    pub(crate) fn listens(&self, address: IpAddr, port: Port) -> bool {
-        let first = self.listeners.partition_point(|listener| listener.port < port);
-        let mut on_port = self.listeners[first..].iter().take_while(|listener| listener.port == port);
-        on_port.any(|listener| listener.covers(address))
+    pub(crate) fn has(&self, address: IpAddr) -> bool {
+        self.own_addresses().any(|own| own == address)
+    }
+
+    /// The node's addresses for a Service's status: those of `only`, else one of each family that it can forward.
+    pub(crate) fn published(&self, service: &Service, only: &[IpAddr]) -> Vec<IpAddr> {
+        let mut published = Vec::new();
+        for family in service.families.iter().filter(|family| self.missing_family(**family).is_none()) {
+            let mut own = self.addresses_for(service, only).filter(|address| Family::of(*address) == *family);
+            if !only.is_empty() {
+                published.extend(own.filter(|address| only.contains(address)));
+            } else if self.addresses.only_selected {
+                published.extend(own.find(|address| !address.is_loopback()));
+            } else {
+                published.extend(self.node.published(*family));
+            }
+        }
+        published
+    }
+
+    /// The node's addresses on which a Service would take its ports. `only` confines it to some, unless it is empty.
+    pub(crate) fn addresses_for(&self, service: &Service, only: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
+        let (node, report) = (&self.node, &self.addresses);
+        // Behind 1:1 NAT, packets for an external address arrive on an internal one.
+        let is_external = node.external.iter().any(|address| only.contains(address));
+        let serves = move |address: &IpAddr| match only {
+            [] if report.selected.contains(address) => true,
+            [] => !report.only_selected && node.addresses().any(|named| named == *address),
+            _ => only.contains(address) || (is_external && node.internal.contains(address)),
+        };
+        self.own_addresses().filter(serves).filter(|address| service.families.contains(&Family::of(*address)))
+    }
+
+    pub(crate) fn listeners_in(&self, ports: PortRange) -> impl Iterator<Item = &Listener> {
+        let first = self.listeners.partition_point(|listener| listener.port < ports.start());
+        self.listeners[first..].iter().take_while(move |listener| listener.port <= ports.end())
     }
 
     /// Whether the two are alike in all that decides who may announce an address.
     pub(crate) fn announces_like(&self, other: &Self) -> bool {
         self.node == other.node
+            && self.addresses == other.addresses
             && self.lan == other.lan
             && self.has_vpn == other.has_vpn
             && self.missing_families == other.missing_families

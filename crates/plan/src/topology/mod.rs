@@ -24,8 +24,12 @@ pub struct Topology {
     hosts: BTreeMap<String, Host>,
     /// The name of the node that has each address.
     owners: HashMap<IpAddr, String>,
+    /// The nodes' further addresses that the pools speak of, each with whether it serves without being asked for.
+    further: HashMap<IpAddr, bool>,
     /// Of every link that some node can announce on.
     subnets: BTreeSet<IpNet>,
+    /// Their network and broadcast addresses.
+    subnet_ends: BTreeSet<IpAddr>,
 }
 
 impl Topology {
@@ -52,8 +56,22 @@ impl Topology {
         self.owners.get(&address).map(String::as_str)
     }
 
+    /// Whether some node has it, also if its Node does not say so.
+    pub(crate) fn is_on_a_node(&self, address: IpAddr) -> bool {
+        self.owners.contains_key(&address) || self.further.contains_key(&address)
+    }
+
+    /// Whether the built-in pool has it, besides the addresses that the Nodes name.
+    pub(crate) fn is_selected(&self, address: IpAddr) -> bool {
+        self.further.get(&address) == Some(&true)
+    }
+
     pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.owners.keys().copied()
+        self.owners.keys().chain(self.further.keys()).copied()
+    }
+
+    pub(crate) fn subnet_ends(&self) -> &BTreeSet<IpAddr> {
+        &self.subnet_ends
     }
 
     /// The subnets, of any node, that contain `address`. Addresses with the same ones belong to the same links.
@@ -71,10 +89,17 @@ impl Topology {
 
     pub(crate) fn derive(&mut self) {
         self.owners.clear();
+        self.further.clear();
         self.subnets.clear();
         for host in self.hosts.values() {
             self.owners.extend(host.node.addresses().map(|address| (address, host.node.name.clone())));
             self.subnets.extend(host.lan_links().iter().flat_map(|link| &link.subnets));
+            for address in host.further_addresses() {
+                *self.further.entry(address).or_default() |= host.addresses.selected.contains(&address);
+            }
         }
+        // RFC 3021: a /31 has neither.
+        let with_ends = self.subnets.iter().filter(|subnet| subnet.addr().is_ipv4() && subnet.prefix_len() < 31);
+        self.subnet_ends = with_ends.flat_map(|subnet| [subnet.network(), subnet.broadcast()]).collect();
     }
 }

@@ -5,8 +5,13 @@
 mod claims;
 mod delegation;
 mod forwarding;
+mod hosts;
+mod leases;
 mod listening;
+mod memory;
+mod moves;
 mod nodes;
 mod pools;
 mod properties;
+mod ranges;
 mod world;

@@ -67,10 +67,12 @@ fn a_services_own_host_network_pod_is_no_conflict_unless_clients_must_be_barred(
 #[test]
 fn reserved_ports_are_never_given() {
     let mut world = World::with_nodes(1);
-    for port in ["TCP/22", "TCP/6443", "TCP/10250", "TCP/2379", "UDP/8472", "TCP/31000"] {
+    for port in ["TCP/22", "TCP/6443", "TCP/10250", "TCP/2379", "TCP/9345"] {
         world.apply("greedy", &[port], json!({}));
         world.expect("greedy", "", "PortConflict", &format!("port {port} is reserved"));
     }
+    world.apply("greedy", &["UDP/8472", "UDP/51820", "TCP/32400"], json!({}));
+    world.expect("greedy", "192.0.2.1", "Serving", "");
 }
 
 #[test]

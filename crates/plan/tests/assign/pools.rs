@@ -23,9 +23,10 @@ fn dual(policy: &str) -> Value {
 #[test]
 fn entries_are_used_in_order_and_a_full_pool_leaves_the_service_waiting() {
     let mut world = with_pool(&["192.0.2.99", "192.0.2.1", "192.0.2.50"]);
-    ["a", "b", "c"].iter().for_each(|name| world.apply(name, &["TCP/80"], json!({})));
+    ["a", "b", "on-the-node", "c"].iter().for_each(|name| world.apply(name, &["TCP/80"], json!({})));
     world.expect("a", "192.0.2.99", "Serving", "");
     world.expect("b", "192.0.2.50", "Serving", "");
+    world.expect("on-the-node", "192.0.2.1", "Serving", "");
     world.expect("c", "", "PoolExhausted", "AddressPool lan");
     world.delete("a");
     world.expect("c", "192.0.2.99", "Serving", "");
@@ -85,9 +86,11 @@ fn a_request_that_cannot_be_met_says_why_and_costs_nothing() {
     let mut world = with_pool(&["192.0.2.100", "192.0.2.1", "2001:db8::5"]);
     world.apply("web", &["TCP/80"], json!({}));
     world.settle();
-    for (address, why) in
-        [("10.9.9.9", "in no valid AddressPool"), ("192.0.2.1", "node n1's own"), ("2001:db8::5", "ipFamilies")]
-    {
+    for (address, why) in [
+        ("10.9.9.9", "in no valid AddressPool"),
+        ("192.0.2.1,192.0.2.100", "a node's own"),
+        ("2001:db8::5", "ipFamilies"),
+    ] {
         world.apply("web", &["TCP/80"], asking(&[("addresses", address)]));
         world.expect("web", "192.0.2.100", "AddressUnavailable", why);
     }
@@ -99,6 +102,7 @@ fn sharing_needs_one_key_distinct_ports_and_consent_across_namespaces() {
     world.apply("tcp", &["TCP/53"], asking(&[("sharing-key", "dns")]));
     world.apply("udp", &["UDP/53"], asking(&[("sharing-key", "dns")]));
     world.expect("udp", "10.0.0.1", "Serving", "");
+    world.now += 60;
     let pinned = |key| asking(&[("addresses", "10.0.0.1"), ("sharing-key", key)]);
     let refusals = [("a", "TCP/80", "", "same moorlb.io/sharing-key"), ("b", "TCP/53", "dns", "Both want port TCP/53")];
     for (name, port, key, why) in refusals.into_iter().chain([("other/c", "TCP/80", "dns", "shareAcrossNamespaces")]) {

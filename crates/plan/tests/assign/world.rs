@@ -1,11 +1,10 @@
 //! A cluster in memory: objects go in as the API would give them, and plans are written back as the controller would.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1 as core;
+use moorlb_api::l2::{Conflict, L2Report};
 use moorlb_api::report::{HostListener, NodeReportStatus};
 use moorlb_plan::assign::{self, Decision, Inputs, Plan};
-use moorlb_plan::model::{Endpoint, Node, Pool, Service, Slice};
+use moorlb_plan::model::{Assignment, Endpoint, Memory, Node, Pool, Service, Slice};
 use moorlb_plan::{Key, Settings, Snapshot, text};
 use serde_json::{Value, json};
 
@@ -13,6 +12,7 @@ use serde_json::{Value, json};
 pub(crate) struct World {
     pub(crate) snapshot: Snapshot,
     pub(crate) settings: Settings,
+    pub(crate) memory: Memory,
     pub(crate) now: i64,
 }
 
@@ -45,6 +45,53 @@ impl World {
     pub(crate) fn listen(&mut self, node: &str, address: &str, port: u16) {
         let listener = HostListener { protocol: "TCP".into(), port, address: address.parse().unwrap() };
         self.snapshot.reports.entry(node.into()).or_default().listeners.push(listener);
+    }
+
+    pub(crate) fn l2(&mut self, node: &str) -> &mut L2Report {
+        self.snapshot.reports.get_mut(node).unwrap().l2.get_or_insert_default()
+    }
+
+    /// Gives every node a link in these subnets. Of IPv6 the first is preferred.
+    pub(crate) fn links(&mut self, subnets: &[&str]) {
+        for (number, report) in (1..).zip(self.snapshot.reports.values_mut()) {
+            let prefixes: Vec<_> = subnets.iter().filter(|subnet| subnet.contains(':')).take(1).collect();
+            let mac = format!("02:00:00:00:00:{number:02x}");
+            let link = json!({"name": "eth0", "mac": mac, "up": true, "primary": true, "subnets": subnets, "prefixes": prefixes});
+            report.l2.get_or_insert_default().links = vec![serde_json::from_value(link).unwrap()];
+        }
+    }
+
+    /// Settles, with the agents' answers to each new address.
+    pub(crate) fn announce(&mut self) {
+        for _ in 0..3 {
+            self.settle();
+            self.hold_all();
+        }
+    }
+
+    /// Has n1 hold every layer-2 address that no other host answers for.
+    pub(crate) fn hold_all(&mut self) {
+        let conflicts: Vec<_> = self.l2("n1").conflicts.iter().map(|conflict| conflict.address).collect();
+        let parts = self.snapshot.services.values().filter_map(Service::assignment).flat_map(|one| one.parts());
+        let addresses = parts.filter(|part| part.l2).flat_map(|part| &part.addresses);
+        let holding = |address| serde_json::from_value(json!({"address": address})).unwrap();
+        let holdings = addresses.filter(|address| !conflicts.contains(address)).map(holding).collect();
+        self.l2("n1").holdings = std::sync::Arc::new(holdings);
+    }
+
+    pub(crate) fn conflict(&mut self, address: &str) {
+        self.l2("n1").conflicts.push(Conflict { address: address.parse().unwrap(), mac: "02:00:00:00:00:99".into() });
+    }
+
+    /// Creates or edits a Service on TCP/80 with these annotations, whose names lack `moorlb.io/`.
+    pub(crate) fn ask(&mut self, name: &str, annotations: &[(&str, &str)]) {
+        let annotations = annotations.iter().map(|(name, value)| (format!("moorlb.io/{name}"), json!(value)));
+        self.apply(name, &["TCP/80"], json!({"annotations": serde_json::Map::from_iter(annotations)}));
+    }
+
+    /// Settles, and returns the Service's record.
+    pub(crate) fn record(&mut self, name: &str) -> Assignment {
+        self.settle().services.remove(&key(name)).unwrap().assignment
     }
 
     /// Creates or edits an IPv4 Service with a ready endpoint. `extra` has `annotations`, `labels` and spec fields.
@@ -103,8 +150,7 @@ impl World {
     }
 
     pub(crate) fn plan(&self) -> Plan {
-        let Self { snapshot, settings, now } = self;
-        assign::plan(Inputs { snapshot, settings, now: *now, unconfirmed: &BTreeMap::new(), trace: None })
+        assign::plan(Inputs { memory: &self.memory, ..Inputs::new(&self.snapshot, &self.settings, self.now) })
     }
 
     /// Returns whether anything changed.
@@ -119,7 +165,14 @@ impl World {
     pub(crate) fn settle(&mut self) -> Plan {
         for _ in 0..8 {
             let plan = self.plan();
-            if plan.services.iter().filter(|(key, decision)| self.write(key, decision)).count() == 0 {
+            self.memory = plan.memory.clone();
+            let mut changes = plan.services.iter().filter(|(key, decision)| self.write(key, decision)).count();
+            for (name, verdict) in &plan.pools {
+                let prefix = verdict.prefix.map(|prefix| prefix.to_string());
+                let stored = &mut self.snapshot.pools.get_mut(name).unwrap().status.prefix;
+                changes += usize::from(std::mem::replace(stored, prefix.clone()) != prefix);
+            }
+            if changes == 0 {
                 return plan;
             }
         }

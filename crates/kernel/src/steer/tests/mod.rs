@@ -77,7 +77,7 @@ fn pod(node: usize, number: u32) -> IpAddr {
 fn rules(service: SocketAddr, entrance: Entrance, spread: Spread) -> ServiceRules {
     let route = |protocol| {
         let frontend = Frontend { address: service.ip(), port: Port { protocol, number: service.port() } };
-        Route { frontend, entrance, group: 0, target_port: 8080 }
+        Route { frontend, further_ports: 0, entrance, group: 0, target_port: 8080 }
     };
     ServiceRules {
         routes: [Protocol::Tcp, Protocol::Udp].map(route).into(),

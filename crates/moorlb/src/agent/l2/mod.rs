@@ -4,6 +4,7 @@
 
 mod figures;
 mod gateways;
+mod leases;
 mod node_health;
 mod pingers;
 mod segment;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use moorlb_agent::{Event, L2Facts};
+use moorlb_api::l2::LeaseReport;
 use moorlb_api::steer::ServiceTraffic;
 use moorlb_kernel::return_path;
 use moorlb_net::ReturnPath;
@@ -47,6 +49,7 @@ pub(super) struct L2 {
     /// Why the return paths cannot be set up.
     return_path_error: watch::Receiver<Option<String>>,
     facts: watch::Receiver<L2Facts>,
+    leases: watch::Receiver<Vec<LeaseReport>>,
 }
 
 impl L2 {
@@ -81,11 +84,13 @@ impl L2 {
         if may_probe {
             tokio::spawn(sources::keep_checked(facts.clone(), filtered));
         }
+        let (reports, leases) = watch::channel(Vec::new());
+        tokio::spawn(leases::keep_leased(plan.subscribe(), facts.clone(), reports));
         let (return_paths, wanted_paths) = watch::channel(None);
         let (errors, return_path_error) = watch::channel(None);
         tokio::spawn(gateways::keep_resolved(wanted_paths.clone()));
         tokio::spawn(keep_return_paths(wanted_paths, errors, expiry, marks));
-        Ok(Self { plan, fitness, traffic, return_paths, return_path_error, facts })
+        Ok(Self { plan, fitness, traffic, return_paths, return_path_error, facts, leases })
     }
 
     pub(super) fn announce(&self, plan: Arc<L2Plan>) {
@@ -117,6 +122,7 @@ impl L2 {
                 changed.context("the layer-2 thread has ended")?;
                 Ok(Event::L2(self.facts.borrow_and_update().clone()))
             }
+            Ok(()) = self.leases.changed() => Ok(Event::Leases(self.leases.borrow_and_update().clone())),
             Ok(()) = self.return_path_error.changed() => {
                 Ok(Event::ReturnPaths(self.return_path_error.borrow_and_update().clone()))
             }

@@ -2,7 +2,7 @@
 
 use moorlb_api::names::NODES_POOL;
 use moorlb_plan::bgp::Config;
-use moorlb_plan::pools::{CheckedPool, Pools, announces_l2};
+use moorlb_plan::pools::{Catalog, CheckedPool, Pools, announces_l2};
 use moorlb_plan::ranges::Range;
 use moorlb_plan::{Settings, Snapshot, text};
 
@@ -29,7 +29,7 @@ pub(super) fn examine(snapshot: &Snapshot, settings: &Settings, controller_runs:
                        can edit a Service on node addresses can take any port of a node, SSH included.";
         findings.push(Warning.finding("OldKubernetes", message, "Upgrade Kubernetes to get MoorLB's own forwarding."));
     }
-    for pool in Pools::check(snapshot).all() {
+    for pool in Pools::of(snapshot, &Catalog::of(snapshot)).all() {
         let invalid = pool.fault.as_ref().map(|fault| {
             let message = format!("AddressPool {} is invalid, and hands out no address.", pool.name);
             Error.finding("InvalidPool", message, &fault.message)

@@ -1,7 +1,5 @@
 //! Everything that `explain` reads from the cluster.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
@@ -44,9 +42,9 @@ impl Facts {
         let service = Service::from(object);
         let service = snapshot.services.get(&service.key).cloned().unwrap_or(service);
 
-        let now = cluster::now();
-        let trace = Some(&service.key);
-        let inputs = Inputs { snapshot: &snapshot, settings: &settings, now, unconfirmed: &BTreeMap::new(), trace };
+        let memory = cluster::memory::read(&cluster).await?;
+        let inputs = Inputs::new(&snapshot, &settings, cluster::now());
+        let inputs = Inputs { memory: &memory, trace: Some(&service.key), ..inputs };
         let decision = assign::plan(inputs).services.remove(&service.key);
         Ok(Self { snapshot, service, decision, controller_runs, selector, pods })
     }

@@ -27,7 +27,8 @@ pub(super) fn as_text(explanation: &Explanation) -> String {
     let problems = explanation.problems.iter().map(|p| paragraph("  - ", &p.message) + &line("    ", &p.remedy));
     section("What can stop connections", problems.collect());
     if !addresses.is_empty() {
-        let list = paragraph("  ", &format!("{} on {}", text::join(addresses), text::join(&explanation.ports)));
+        let ports = explanation.ports.iter().map(ToString::to_string).chain(explanation.port_ranges.clone());
+        let list = paragraph("  ", &format!("{} on {}", text::join(addresses), text::join(ports)));
         section("Addresses", list + &prose(&explanation.why_these_addresses));
     }
     section("Who answers ARP and NDP", holders::as_section(&explanation.holders, &explanation.cannot_hold));

@@ -34,11 +34,15 @@ pub(super) fn why_these_addresses(facts: &Facts) -> Option<String> {
     let request = &facts.service.request;
     let asked = request.pool.is_some() || !request.addresses.is_empty();
     if !assignment.is_on_nodes() {
-        let why =
-            if asked { "The Service asks for it" } else { "It was the first pool with room that admits the Service" };
+        let why = match asked {
+            true => "The Service asks for it",
+            false => "The Service had had them before, or it was the first pool with room that admits the Service",
+        };
         return Some(format!("They come from AddressPool {} and belong to no node. {why}.", assignment.pool));
     }
-    let why = if asked {
+    let why = if let Some(pool) = &assignment.asked {
+        format!("AddressPool {pool} has them")
+    } else if asked {
         "the Service asks for them".to_owned()
     } else if facts.snapshot.pools.keys().all(|pool| *pool == assignment.pool) {
         "the cluster has no AddressPool".to_owned()

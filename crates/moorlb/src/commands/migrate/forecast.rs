@@ -7,13 +7,16 @@ use kube::ResourceExt;
 use moorlb_api::names::{self, NODES_POOL, annotation};
 use moorlb_api::pool::AddressPoolSpec;
 use moorlb_api::{AddressPool, Reason};
-use moorlb_compat::{Conversion, product};
+use moorlb_compat::{Conversion, Product, product};
 use moorlb_plan::assign::{self, Decision, Inputs};
 use moorlb_plan::model::{Node, Service};
-use moorlb_plan::pools::Pools;
+use moorlb_plan::pools::{Catalog, Pools};
 use moorlb_plan::{Key, Settings, Snapshot, text};
 
 use super::{Migration, Move};
+
+/// All but `::1`, which a hostPort never answers on.
+const EVERY_ADDRESS: [&str; 3] = ["0.0.0.0/0", "2000::/3", "fc00::/7"];
 
 /// `snapshot` has none of the migration's objects yet.
 pub(super) fn complete(migration: &mut Migration, mut snapshot: Snapshot, settings: &Settings, now: i64) {
@@ -26,7 +29,7 @@ pub(super) fn complete(migration: &mut Migration, mut snapshot: Snapshot, settin
     let concerns = |service: &&Service| service.is_served(settings.default_class) || is_of_a_rival_class(service);
     let before: BTreeMap<_, _> = snapshot.services.values().filter(concerns).map(|s| (s.key.clone(), had(s))).collect();
     add_pools(&mut snapshot, &migration.converted.pools, now);
-    let more = [pool_of_strays(&snapshot, &before), pool_of_excluded_nodes(&snapshot, &before)];
+    let more = [pool_of_strays(&snapshot, &before), pool_of_nodes(&snapshot, &before, &mut migration.converted)];
     if let Some(strays) = &more[0] {
         let message = "It keeps addresses that are in no pool, and announces them by ARP/NDP. If they were announced \
                        by BGP, set its spec.announce and add a BGPPeer.";
@@ -36,9 +39,7 @@ pub(super) fn complete(migration: &mut Migration, mut snapshot: Snapshot, settin
     add_pools(&mut snapshot, &migration.converted.pools, now);
     note_faults(&mut migration.converted, &snapshot);
 
-    let plan = |snapshot: &Snapshot| {
-        assign::plan(Inputs { snapshot, settings, now, unconfirmed: &BTreeMap::new(), trace: None }).services
-    };
+    let plan = |snapshot: &Snapshot| assign::plan(Inputs::new(snapshot, settings, now)).services;
     let pinned = pin_the_displaced(&plan(&snapshot), &mut snapshot);
     let decisions = plan(&snapshot);
     for (key, before) in before {
@@ -84,17 +85,10 @@ pub(super) fn add_pools(snapshot: &mut Snapshot, pools: &[AddressPool], created:
 }
 
 pub(super) fn note_faults(converted: &mut Conversion, snapshot: &Snapshot) {
-    for pool in Pools::check(snapshot).all() {
+    for pool in Pools::of(snapshot, &Catalog::of(snapshot)).all() {
         let object = format!("AddressPool {}", pool.name);
         if let Some(fault) = &pool.fault {
             converted.note(&object, format!("It hands out no address until this is mended. {}", fault.message));
-        }
-        let own = text::some(snapshot.nodes.values().flat_map(Node::addresses).filter(|one| pool.contains(*one)));
-        if !own.is_empty() && pool.name != NODES_POOL {
-            let name = annotation::POOL;
-            let message =
-                format!("It never hands out a node's own address ({own}). Services get that with {name}: nodes.");
-            converted.note(object, message);
         }
     }
 }
@@ -126,7 +120,8 @@ fn addresses(decision: &Decision) -> Vec<IpAddr> {
 
 /// kube-vip needs no pool for an address that a Service names.
 fn pool_of_strays(snapshot: &Snapshot, before: &BTreeMap<Key, Vec<IpAddr>>) -> Option<AddressPool> {
-    let pools = Pools::check(snapshot);
+    let catalog = Catalog::of(snapshot);
+    let pools = Pools::of(snapshot, &catalog);
     let is_stray = |address: &&IpAddr| {
         !address.is_loopback() && !pools.all().any(|pool| pool.name != NODES_POOL && pool.contains(**address))
     };
@@ -139,11 +134,30 @@ fn pool_of_strays(snapshot: &Snapshot, before: &BTreeMap<Key, Vec<IpAddr>>) -> O
     Some(AddressPool::new(&name, spec))
 }
 
-/// ServiceLB takes no notice of the exclude label.
-fn pool_of_excluded_nodes(snapshot: &Snapshot, before: &BTreeMap<Key, Vec<IpAddr>>) -> Option<AddressPool> {
-    let uses_one = before.values().flatten().any(|address| owner(snapshot, *address).is_some_and(Node::is_excluded));
-    let spec = AddressPoolSpec { ignore_exclude_label: true, ..AddressPoolSpec::default() };
-    (uses_one && !snapshot.pools.contains_key(NODES_POOL)).then(|| AddressPool::new(NODES_POOL, spec))
+/// ServiceLB takes no notice of the exclude label, and answers on every address of a node.
+fn pool_of_nodes(
+    snapshot: &Snapshot,
+    before: &BTreeMap<Key, Vec<IpAddr>>,
+    converted: &mut Conversion,
+) -> Option<AddressPool> {
+    let nodes: Vec<_> = before.values().flatten().filter_map(|address| owner(snapshot, *address)).collect();
+    let answers_on_all = !nodes.is_empty() && converted.found.contains(&Product::ServiceLb);
+    let spec = AddressPoolSpec {
+        ignore_exclude_label: nodes.iter().any(|node| node.is_excluded()),
+        host_addresses: EVERY_ADDRESS.into_iter().filter(|_| answers_on_all).map(str::to_owned).collect(),
+        ..AddressPoolSpec::default()
+    };
+    let Some(existing) = snapshot.pools.get(NODES_POOL) else {
+        return (spec != AddressPoolSpec::default()).then(|| AddressPool::new(NODES_POOL, spec));
+    };
+    if answers_on_all && existing.spec.host_addresses.is_empty() && existing.spec.interfaces.is_empty() {
+        let message = format!(
+            "ServiceLB also answers on localhost and on each node's other addresses. To keep that, set \
+             spec.hostAddresses to {EVERY_ADDRESS:?}."
+        );
+        converted.note(format!("AddressPool {NODES_POOL}"), message);
+    }
+    None
 }
 
 /// A Service that has settled on node addresses leaves them only if it asks to.

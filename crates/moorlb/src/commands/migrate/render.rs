@@ -3,10 +3,9 @@
 use kube::ResourceExt;
 use moorlb_api::names::annotation;
 use moorlb_plan::text;
-use serde::Serialize;
 
 use super::{Migration, Move};
-use crate::commands::output::{self, heading, paragraph};
+use crate::commands::output::{self, heading, paragraph, yaml};
 
 /// For `kubectl apply`. What does not carry over goes on top, as comments.
 pub(super) fn as_yaml(migration: &Migration) -> String {
@@ -37,15 +36,6 @@ pub(super) fn as_report(migration: &Migration) -> String {
         report += &format!("\n{}\n{body}", heading(title));
     }
     report
-}
-
-fn yaml(objects: &[impl Serialize]) -> Vec<String> {
-    let document = |object| match serde_saphyr::to_string(object).ok()? {
-        yaml if moorlb_net::escape::text(&yaml) == yaml => Some(yaml),
-        // Printing escapes it, which keeps a value only between double quotes. JSON is YAML that always has them.
-        _ => Some(serde_json::to_string_pretty(object).ok()? + "\n"),
-    };
-    objects.iter().filter_map(document).collect()
 }
 
 fn created(migration: &Migration) -> String {

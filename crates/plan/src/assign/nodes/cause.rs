@@ -3,7 +3,7 @@
 use std::fmt;
 
 use moorlb_compat::servicelb;
-use moorlb_net::Port;
+use moorlb_net::PortRange;
 
 use crate::assign::claims::Claim;
 use crate::budget::MOST_FRONTENDS;
@@ -19,9 +19,10 @@ pub(super) enum Cause<'a> {
     NoAddress,
     MissingFamily(MissingFamily<'a>),
     IpvsWithoutIpMode,
-    OutsidePool,
+    NotOnInterfaces,
+    OutsidePool(&'a str),
     NotRequested,
-    Port(Port, Holder<'a>),
+    Port(PortRange, Holder<'a>),
     NotServing(NotServing<'a>),
     NoLocalEndpoint,
     Frozen,
@@ -58,13 +59,16 @@ impl fmt::Display for Cause<'_> {
                 "before Kubernetes 1.30, kube-proxy's IPVS mode would put the node's address on every other node; \
                  upgrade Kubernetes, or give the Service an address from an AddressPool",
             ),
-            Self::OutsidePool => f.write_str("has no address in spec.addresses of the AddressPool named nodes"),
+            Self::NotOnInterfaces => f.write_str(
+                "has no address of the Service's IP family on spec.interfaces of the AddressPool named nodes",
+            ),
+            Self::OutsidePool(pool) => write!(f, "has no address in spec.addresses of the AddressPool named {pool}"),
             Self::NotRequested => f.write_str("does not have the address that the Service names"),
             Self::Port(port, Holder::Reserved) => {
                 write!(f, "port {port} is reserved for the host (the controller's --reserved-ports)")
             }
             Self::Port(port, Holder::Process) => {
-                write!(f, "port {port} is held by a process listening on the host (ss -lnp 'sport = {}')", port.number)
+                write!(f, "port {port} is held by a process listening on the host (ss -lnp 'sport = {}')", port.first)
             }
             Self::Port(port, Holder::Pod(pod)) => write!(f, "port {port} is a hostPort of pod {pod}"),
             Self::Port(port, Holder::Service(service)) => write!(f, "port {port} is held by Service {service}"),
@@ -80,7 +84,10 @@ impl fmt::Display for Cause<'_> {
             }
             Self::Frozen => f.write_str("the Service gets no new node until its request can be met"),
             Self::OverBudget => {
-                write!(f, "a Service gets at most {MOST_FRONTENDS} ports on node addresses, counted over all its nodes")
+                write!(
+                    f,
+                    "a Service gets at most {MOST_FRONTENDS} ports on node addresses, counted over all its nodes, and a range counts as 16"
+                )
             }
             Self::OverLimit(most) => write!(f, "a Service gets at most {most} nodes (the controller's --max-nodes)"),
         }

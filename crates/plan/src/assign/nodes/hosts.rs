@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use moorlb_compat::{self as compat, servicelb};
-use moorlb_net::{Listener, Port, stable_hash};
+use moorlb_net::{Listener, PortRange, stable_hash};
 
 use crate::eligibility::{NotServing, not_serving};
 use crate::model::{Key, Node, Snapshot};
@@ -66,7 +66,8 @@ impl<'a> Hosts<'a> {
 }
 
 impl<'a> Candidate<'a> {
-    pub(super) fn pod_with(&self, port: Port, captured: impl Fn(&Listener) -> bool) -> Option<&'a Key> {
-        self.pods.iter().find(|(listener, _)| listener.port == port && captured(listener)).map(|(_, pod)| *pod)
+    /// The hostPorts among these, each with its pod.
+    pub(super) fn pods_in(&self, ports: PortRange) -> impl Iterator<Item = (Listener, &'a Key)> {
+        self.pods.iter().copied().filter(move |(listener, _)| ports.contains(listener.port))
     }
 }

@@ -2,25 +2,22 @@
 
 mod cause;
 mod hosts;
+mod scope;
 
 pub(super) use hosts::Hosts;
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use moorlb_api::Reason;
 use moorlb_api::names::{NODES_POOL, annotation};
-use moorlb_api::pool::AddressPoolSpec;
-use moorlb_compat::{self as compat, servicelb};
-use moorlb_net::{Family, Listener, Port, Protocol, mix, stable_hash};
+use moorlb_net::{Family, Listener, Port, PortRange, Ports, Protocol, mix, stable_hash};
 use serde::Serialize;
 
 use super::delegation::{self, Forwarder};
 use super::ledger::Ledger;
 use super::{Context, Decision, PROVISIONAL_SECONDS, Refusal};
-use crate::budget::MOST_FRONTENDS;
-use crate::eligibility::ineligible;
+use crate::budget::{MOST_FRONTENDS, weight};
 use crate::endpoints::HostBackends;
 use crate::health::attracting_nodes;
 use crate::model::{Assignment, Ingress, NodeShare, Service};
@@ -28,6 +25,7 @@ use crate::text;
 use crate::topology::{Host, MissingFamily};
 use cause::{Cause, Holder};
 use hosts::Candidate;
+use scope::Scope;
 
 const CONFLICT_REMEDY: &str = "Use another port, free this one, or give the Service an address from an AddressPool.";
 
@@ -39,24 +37,27 @@ pub struct NodeVerdict {
     pub why_not: Option<String>,
 }
 
+/// `pool` names the one that has the nodes' addresses.
 pub(super) fn assign<'a>(
     context: &Context<'a>,
     ledger: &Ledger<'a>,
     service: &'a Service,
     held: &Assignment,
+    pool: &str,
 ) -> Result<Decision, Refusal> {
-    let by_default = service.request.pool.is_none() && service.request.addresses.is_empty();
-    if let Some(pool) = context.pools.get(NODES_POOL) {
+    let by_default = service.request.pool.is_none() && service.request.addresses.is_empty() && pool == NODES_POOL;
+    if let Some(pool) = context.pools.get(pool) {
         if let Some(why) = pool.refusal(service, context.inputs.snapshot) {
-            return Err((Reason::PoolUnavailable, format!("The AddressPool named nodes {why}")));
+            return Err((Reason::PoolUnavailable, format!("The AddressPool named {} {why}", pool.name)));
         }
         if by_default && !pool.spec.auto_assign && held.is_empty() {
             let remedy = format!("Name a pool in the annotation {}.", annotation::POOL);
             return Err((Reason::PoolUnavailable, format!("No pool that admits the Service has autoAssign. {remedy}")));
         }
     }
-    let mut decision = Applicant::new(context, ledger, service, held, false).decide();
-    if decision.assignment.is_empty() && !held.addresses.is_empty() {
+    let scope = Scope::of(context, service, held, pool);
+    let mut decision = Applicant::new(context, ledger, service, held, scope, false).decide();
+    if decision.assignment.is_empty() && !held.is_empty() && !held.is_on_nodes() {
         return Err((decision.reason, decision.message));
     }
     if by_default && !decision.assignment.is_empty() {
@@ -73,7 +74,8 @@ pub(super) fn keep<'a>(
     service: &'a Service,
     held: &Assignment,
 ) -> Decision {
-    let mut decision = Applicant::new(context, ledger, service, held, true).decide();
+    let scope = Scope::unchanged(context, held, held.pool_name());
+    let mut decision = Applicant::new(context, ledger, service, held, scope, true).decide();
     decision.assignment.provisional_until = held.provisional_until;
     decision
 }
@@ -83,9 +85,9 @@ struct Applicant<'a, 'b> {
     context: &'b Context<'a>,
     ledger: &'b Ledger<'a>,
     service: &'a Service,
-    pool: Cow<'a, AddressPoolSpec>,
-    wanted: BTreeSet<Port>,
-    held: BTreeMap<&'b str, &'b BTreeSet<Port>>,
+    scope: Scope<'a>,
+    wanted: Ports,
+    held: BTreeMap<&'b str, &'b Ports>,
     /// Under policy Local, the nodes with endpoints. Empty means that any node will do.
     attracting: BTreeSet<&'a str>,
     host_backends: HostBackends<'a>,
@@ -97,7 +99,7 @@ struct Applicant<'a, 'b> {
 struct Offer<'a, 'b> {
     candidate: &'b Candidate<'a>,
     /// Empty if the Service does not get the node.
-    ports: BTreeSet<Port>,
+    ports: Ports,
     /// Why status does not list the node.
     cause: Option<Cause<'a>>,
 }
@@ -108,15 +110,16 @@ impl<'a, 'b> Applicant<'a, 'b> {
         ledger: &'b Ledger<'a>,
         service: &'a Service,
         held: &'b Assignment,
+        scope: Scope<'a>,
         frozen: bool,
     ) -> Self {
         Self {
             context,
             ledger,
             service,
-            pool: context.pools.get(NODES_POOL).map(|pool| Cow::Borrowed(pool.spec)).unwrap_or_default(),
+            scope,
             wanted: service.wanted_ports(),
-            held: held.nodes().collect(),
+            held: held.parts().flat_map(Assignment::nodes).collect(),
             attracting: if service.local_policy {
                 attracting_nodes(context.entries.view, service)
             } else {
@@ -173,12 +176,15 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     fn offer(&self, candidate: &'b Candidate<'a>) -> Offer<'a, 'b> {
-        let refuse = |cause| Offer { candidate, ports: BTreeSet::new(), cause: Some(cause) };
+        let refuse = |cause| Offer { candidate, ports: Ports::default(), cause: Some(cause) };
         if let Some(cause) = self.unsuitable(candidate.host) {
             return refuse(cause);
         }
         let held = self.held.get(candidate.host.name());
-        let conflict = || self.wanted.iter().find_map(|port| Some(Cause::Port(*port, self.holder(candidate, *port)?)));
+        let conflict = || {
+            let mut holders = self.wanted.iter().flat_map(|ports| self.holders(candidate, ports));
+            holders.next().map(|(ports, holder)| Cause::Port(ports, holder))
+        };
         let obstacle = candidate.not_serving.clone().map(Cause::NotServing).or_else(conflict);
         let ports = match (held, &obstacle) {
             (None, Some(cause)) => return refuse(cause.clone()),
@@ -186,8 +192,8 @@ impl<'a, 'b> Applicant<'a, 'b> {
             (None, None) => self.wanted.clone(),
             // An incumbent keeps the ports that it can, and keeps them while the agent is away.
             (Some(held), _) => {
-                let wanted = self.wanted.iter().copied().filter(|port| !self.frozen || held.contains(port));
-                wanted.filter(|port| self.holder(candidate, *port).is_none()).collect()
+                let wanted = self.wanted.intersection(if self.frozen { held } else { &self.wanted });
+                wanted.without(|ports| self.holders(candidate, ports).into_iter().map(|(taken, _)| taken))
             }
         };
         let attracts = self.attracting.is_empty() || self.attracting.contains(candidate.host.name());
@@ -198,33 +204,8 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     fn unsuitable(&self, host: &'a Host) -> Option<Cause<'a>> {
-        let node = &host.node;
-        let label = |names| compat::first(&node.labels, names).map(|(_, value)| value);
-        let lb_pool = compat::first(&self.service.labels, servicelb::POOL).filter(|(_, pool)| !pool.is_empty());
-        let allow_list = self.context.hosts.allow_list;
-        let pool = self.context.pools.get(NODES_POOL).filter(|pool| pool.fault.is_none() && !pool.ranges.is_empty());
-        let requested = &self.service.request.addresses;
-        if let Some(cause) = ineligible(node, self.service, &self.pool) {
-            Some(Cause::Ineligible(cause))
-        } else if allow_list && label(servicelb::ENABLE) != Some("true") {
-            Some(Cause::NotEnabled)
-        } else if let Some((_, wanted)) = lb_pool.filter(|(_, pool)| allow_list && label(servicelb::POOL) != Some(pool))
-        {
-            Some(Cause::OtherLbPool(wanted))
-        } else if host.addresses_for(self.service).next().is_none() {
-            Some(Cause::NoAddress)
-        } else if host.published(self.service).next().is_none() {
-            self.missing_families(host).next().map(Cause::MissingFamily)
-        } else if self.forwarder == Forwarder::ServiceProxy && self.context.hosts.ipvs.is_some() {
-            Some(Cause::IpvsWithoutIpMode)
-        } else if pool.is_some_and(|pool| !node.addresses().any(|address| pool.contains(address))) {
-            Some(Cause::OutsidePool)
-        } else if !self.frozen && !requested.is_empty() && !node.addresses().any(|address| requested.contains(&address))
-        {
-            Some(Cause::NotRequested)
-        } else {
-            None
-        }
+        let is_cut_off = self.forwarder == Forwarder::ServiceProxy && self.context.hosts.ipvs.is_some();
+        self.scope.excludes(self.context, self.service, host).or(is_cut_off.then_some(Cause::IpvsWithoutIpMode))
     }
 
     fn missing_families(&self, host: &'a Host) -> impl Iterator<Item = MissingFamily<'a>> {
@@ -233,30 +214,31 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     fn captures(&self, host: &Host, listener: &Listener) -> bool {
-        host.addresses_for(self.service).any(|address| listener.covers(address))
+        host.addresses_for(self.service, &self.scope.only).any(|address| listener.covers(address))
     }
 
-    /// Who keeps the Service from this port on this node.
-    fn holder(&self, candidate: &Candidate<'a>, port: Port) -> Option<Holder<'a>> {
-        let captured = |listener: &Listener| self.captures(candidate.host, listener);
+    /// Who keeps the Service from which of these ports on this node.
+    fn holders(&self, candidate: &Candidate<'a>, ports: PortRange) -> Vec<(PortRange, Holder<'a>)> {
+        let (context, service, host) = (self.context, self.service, candidate.host);
         // The listener is the Service's own pod. Source ranges could not be enforced in front of it.
-        let own_pod =
-            self.service.request.allowed.is_none() && self.host_backends.on(&candidate.host.node, port).is_some();
-        if self.context.inputs.settings.reserved_ports.iter().any(|range| range.contains(port)) {
-            return Some(Holder::Reserved);
-        }
-        let mut addresses = candidate.host.addresses_for(self.service);
-        if !own_pod && addresses.any(|address| candidate.host.listens(address, port)) {
-            return self.own_process(candidate, port).or(Some(Holder::Process));
-        }
-        match self.ledger.node_port(&candidate.host.node.name, port) {
-            Some(holder) if holder.key == self.service.key => None,
-            Some(holder) => Some(Holder::Service(&holder.key)),
-            None => {
-                let pod = candidate.pod_with(port, captured).filter(|_| !own_pod).map(Holder::Pod);
-                pod.or_else(|| self.context.claims.on_node(self.service, &candidate.host.node, port).map(Holder::Claim))
-            }
-        }
+        let own_pod = service.request.allowed.is_none() && self.host_backends.on(&host.node, ports).is_some();
+        let captures = |listener: &Listener| !own_pod && self.captures(host, listener);
+        let reserved = context.inputs.settings.reserved_ports.iter().filter_map(|range| range.overlap(ports));
+        let processes = host.listeners_in(ports).filter(|listener| captures(listener));
+        let process = |port: Port| (port.into(), self.own_process(candidate, port).unwrap_or(Holder::Process));
+        let services = self.ledger.node_ports(host.name(), ports).filter(|(_, holder)| holder.key != service.key);
+        let pods = candidate.pods_in(ports).filter(|(listener, _)| captures(listener));
+        let claims = context.claims.on_node(service, (host, &self.scope.only), ports);
+        // These count only against a Service that does not hold the port yet.
+        let waiting = pods
+            .map(|(listener, pod)| (listener.port.into(), Holder::Pod(pod)))
+            .chain(claims.map(|(port, claim)| (port, Holder::Claim(claim))))
+            .filter(|(port, _)| self.ledger.node_ports(host.name(), *port).next().is_none());
+        let mut holders: Vec<_> = reserved.map(|ports| (ports, Holder::Reserved)).collect();
+        holders.extend(processes.map(|listener| process(listener.port)));
+        holders.extend(services.map(|(ports, holder)| (ports, Holder::Service(&holder.key))));
+        holders.extend(waiting);
+        holders
     }
 
     fn own_process(&self, candidate: &Candidate<'a>, port: Port) -> Option<Holder<'a>> {
@@ -271,8 +253,9 @@ impl<'a, 'b> Applicant<'a, 'b> {
         let most = self.context.inputs.settings.max_nodes;
         let seed = stable_hash(&[self.service.key.as_str().as_bytes()]);
         let mut taken: Vec<_> = offers.iter_mut().filter(|offer| !offer.ports.is_empty()).collect();
-        let frontends =
-            |offer: &Offer<'_, '_>| offer.ports.len() * offer.candidate.host.addresses_for(self.service).count();
+        let frontends = |offer: &Offer<'_, '_>| {
+            weight(&offer.ports) * offer.candidate.host.addresses_for(self.service, &self.scope.only).count()
+        };
         if taken.len() <= most.into() && taken.iter().map(|offer| frontends(offer)).sum::<usize>() <= MOST_FRONTENDS {
             return;
         }
@@ -287,7 +270,7 @@ impl<'a, 'b> Applicant<'a, 'b> {
                 true if total > MOST_FRONTENDS && position > 0 => Cause::OverBudget,
                 true => continue,
             };
-            offer.ports.clear();
+            offer.ports = Ports::default();
             offer.cause.get_or_insert(cause);
         }
     }
@@ -298,9 +281,13 @@ impl<'a, 'b> Applicant<'a, 'b> {
             by_ports.entry(&offer.ports).or_default().push(offer.candidate.host.node.name.clone());
         }
         let shares = by_ports.into_iter().map(|(ports, nodes)| NodeShare { nodes, ports: ports.clone() }).collect();
+        let mut only = self.scope.only.clone();
+        only.retain(|address| offers.iter().any(|offer| !offer.ports.is_empty() && offer.candidate.host.has(*address)));
         Assignment {
             pool: NODES_POOL.to_owned(),
+            asked: self.scope.pool.clone(),
             shares,
+            only,
             delegated: self.forwarder == Forwarder::ServiceProxy,
             masqueraded: self.forwarder == Forwarder::Masquerading,
             ..Assignment::default()
@@ -308,7 +295,7 @@ impl<'a, 'b> Applicant<'a, 'b> {
     }
 
     /// The nodes for status and the ports that work on all of them. If no node has every port, those with the most do.
-    fn listed<'o>(&'o self, offers: &'o [Offer<'a, 'b>]) -> (Vec<&'a Host>, &'o BTreeSet<Port>) {
+    fn listed<'o>(&'o self, offers: &'o [Offer<'a, 'b>]) -> (Vec<&'a Host>, &'o Ports) {
         let answering = offers.iter().filter(|offer| {
             let name = offer.candidate.host.name();
             !offer.ports.is_empty()
@@ -317,17 +304,18 @@ impl<'a, 'b> Applicant<'a, 'b> {
                 && offer.candidate.not_serving.is_none()
                 && (self.attracting.is_empty() || self.attracting.contains(name))
         });
-        let best = answering.clone().map(|offer| &offer.ports).max_by_key(|ports| ports.len()).unwrap_or(&self.wanted);
+        let best =
+            answering.clone().map(|offer| &offer.ports).max_by_key(|ports| ports.count()).unwrap_or(&self.wanted);
         (answering.filter(|offer| offer.ports == *best).map(|offer| offer.candidate.host).collect(), best)
     }
 
     fn addresses(&self, hosts: &[&Host]) -> Vec<IpAddr> {
-        let all: BTreeSet<_> = hosts.iter().flat_map(|host| host.published(self.service)).collect();
+        let all: BTreeSet<_> = hosts.iter().flat_map(|host| host.published(self.service, &self.scope.only)).collect();
         let of_family = |family| all.iter().copied().filter(move |address| Family::of(*address) == family);
         self.service.families.iter().copied().flat_map(of_family).collect()
     }
 
-    fn account(&self, offers: &[Offer<'a, 'b>], listed: usize, working: &BTreeSet<Port>) -> (Reason, String) {
+    fn account(&self, offers: &[Offer<'a, 'b>], listed: usize, working: &Ports) -> (Reason, String) {
         let causes = || offers.iter().filter_map(|offer| Some((offer.candidate.host.name(), offer.cause.as_ref()?)));
         let conflicts = text::by_cause(causes().filter(|(_, cause)| cause.is_conflict()));
         if listed > 0 && *working == self.wanted {
@@ -349,8 +337,9 @@ impl<'a, 'b> Applicant<'a, 'b> {
     /// A hostPort pod that came later gets no traffic, and nothing else would tell its owner.
     fn shadowed_pods(&self, offers: &[Offer<'a, 'b>]) -> String {
         let pods = offers.iter().flat_map(|Offer { candidate, ports, .. }| {
-            let forwarded = ports.iter().filter(|port| self.host_backends.on(&candidate.host.node, **port).is_none());
-            forwarded.filter_map(|port| candidate.pod_with(*port, |listener| self.captures(candidate.host, listener)))
+            let forwarded = ports.iter().filter(|ports| self.host_backends.on(&candidate.host.node, *ports).is_none());
+            let pods = forwarded.flat_map(|ports| candidate.pods_in(ports));
+            pods.filter(|(listener, _)| self.captures(candidate.host, listener)).map(|(_, pod)| pod)
         });
         match pods.collect::<BTreeSet<_>>() {
             pods if pods.is_empty() => String::new(),

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,7 +63,7 @@ impl Cluster {
             local_policy,
             ..Service::default()
         };
-        let (pool, addresses, ports) = ("routed".into(), vec![address], [port].into());
+        let (pool, addresses, ports) = ("routed".into(), vec![address], [port].into_iter().collect());
         service.status.assignment = Some(Assignment { pool, addresses, ports, bgp: true, ..Assignment::default() });
         self.0.slices.insert(key.clone(), slice);
         self.0.services.insert(key, service);
@@ -90,8 +90,8 @@ impl Cluster {
     }
 
     fn decide(&self) -> assign::Plan {
-        let (settings, unconfirmed) = (&Settings::default(), &BTreeMap::new());
-        assign::plan(assign::Inputs { snapshot: &self.0, settings, now: 0, unconfirmed, trace: None })
+        let settings = &Settings::default();
+        assign::plan(assign::Inputs::new(&self.0, settings, 0))
     }
 
     fn condition(&self) -> (Reason, String) {

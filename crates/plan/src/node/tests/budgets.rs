@@ -66,8 +66,8 @@ fn add(snapshot: &mut Snapshot, first: u16, ports: u16, pods: u16, second_port: 
 
 /// Writes the controller's decisions, and returns each Service's reason and message.
 fn decide(snapshot: &mut Snapshot) -> BTreeMap<Key, (Reason, String)> {
-    let (settings, unconfirmed) = (&Settings::default(), &BTreeMap::new());
-    let plan = assign::plan(assign::Inputs { snapshot, settings, now: 0, unconfirmed, trace: None });
+    let settings = &Settings::default();
+    let plan = assign::plan(assign::Inputs::new(snapshot, settings, 0));
     let mut conditions = BTreeMap::new();
     for (key, decision) in plan.services {
         let status = &mut snapshot.services.get_mut(&key).unwrap().status;
@@ -89,7 +89,10 @@ fn ports_and_endpoints_add_up() {
     assert_eq!(decide(&mut snapshot)[&key].0, Reason::Serving);
     let plan = planned(&snapshot, "n1", &Observations::default());
     let service = plan.service(&key).unwrap();
-    assert_eq!(service.cost, Cost { frontends: 3 * 3 * 1024, backends: 775 + 7 * 1024, source_ranges: 0 });
+    assert_eq!(
+        service.cost,
+        Cost { frontends: 3 * 3 * 1024, backends: 775 + 7 * 1024, source_ranges: 0, intervals: 0 }
+    );
     assert_eq!((service.rules.routes.len(), service.rules.groups.len()), (3 * 1024, 1));
 }
 
@@ -139,7 +142,7 @@ fn the_status_of_a_service_with_too_many_ports_lists_only_those_that_it_has() {
     let key = add(&mut snapshot, 1000, 2000, 1, |number| number);
     let service = snapshot.services.get_mut(&key).unwrap();
     service.request.problem = Some((Reason::LimitExceeded, String::new()));
-    let shares = vec![crate::model::NodeShare { nodes: vec!["n1".into()], ports: [tcp(1000)].into() }];
+    let shares = vec![crate::model::NodeShare { nodes: vec!["n1".into()], ports: [tcp(1000)].into_iter().collect() }];
     service.status.assignment = Some(Assignment { pool: "nodes".into(), shares, ..Assignment::default() });
     assert_eq!(decide(&mut snapshot)[&key].0, Reason::LimitExceeded);
     assert_eq!(snapshot.services[&key].status.ingress.ports, [(tcp(1000), true)]);

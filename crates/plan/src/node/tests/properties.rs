@@ -39,9 +39,9 @@ fn any_sequence_of_changes_ends_where_planning_afresh_would() {
                 kernel.extend(plan.rules().get(&id).map(|rules| (id, rules.clone())));
             }
             assert_eq!(kernel, *plan.rules(), "a change is not listed: {context}");
-            let frontends: Vec<_> =
-                kernel.values().flat_map(|rules| &rules.routes).map(|route| route.frontend).collect();
-            assert_eq!(frontends.len(), BTreeSet::from_iter(&frontends).len(), "{context}");
+            let mut routes: Vec<_> = kernel.values().flat_map(|rules| &rules.routes).collect();
+            routes.sort_by_key(|route| route.frontend);
+            assert!(routes.windows(2).all(|pair| !pair[0].covers(&pair[1].frontend)), "{context}");
         }
     }
 }
@@ -102,7 +102,7 @@ fn explain_shows_the_paths_that_the_agent_gives_the_kernel() {
         for service in snapshot.services.values() {
             let Some(rules) = agent.rules().get(&id_of(service)).filter(|rules| !rules.delegated) else { continue };
             for explained in paths(&entries, service, Some("a")) {
-                let Some(route) = rules.route(&explained.frontend) else { continue };
+                let Some(route) = rules.route(&explained.frontend).filter(|route| !route.is_range()) else { continue };
                 let shown: BTreeSet<_> =
                     explained.reaches.iter().map(|reach| (reach.address, reach.keeps_client)).collect();
                 assert_eq!(shown, in_the_kernel(&snapshot, service, rules, route), "seed {seed}, {explained:?}");

@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use moorlb_api::report::{Finding, NodeReportStatus};
 use moorlb_net::health::{PathId, Verdict};
 use moorlb_net::tunnel::{DEFAULT_PORT, Secret};
-use moorlb_net::{Family, Link, Links, Listener, Mac, Port, mix};
+use moorlb_net::{Family, Link, Links, Listener, Mac, Port, PortRange, mix};
 use serde_json::{from_value, json};
 
 use crate::model::{
-    Assignment, Changes, Endpoint, Forwarding, Key, Node, NodeShare, Peer, Pool, Service, ServicePort, Slice, Snapshot,
+    Assignment, Changes, Endpoint, Forwarding, Key, Leaving, Node, NodeShare, Peer, Pool, Service, ServicePort, Slice,
+    Snapshot,
 };
 use crate::node::Observations;
 
@@ -123,6 +124,14 @@ impl Scene {
         };
         service.request.forwarding =
             self.pick(&[Forwarding::Auto, Forwarding::Auto, Forwarding::Direct, Forwarding::Tunnel, Forwarding::Nat]);
+        if self.one_in(4) {
+            let port = self.port();
+            let last = port.number + self.pick(&[1, 30, 500]);
+            service.request.port_ranges = vec![PortRange { first: port.number - 1, last, ..port.into() }];
+        }
+        let ports = service.wanted_ports();
+        let earlier = self.snapshot.services.get(&key).and_then(|old| old.status.assignment.clone());
+        let leaving = earlier.filter(|_| self.one_in(4)).map(|old| Assignment { leaving: Vec::new(), ..old });
         let mut assignment = Assignment { delegated: self.one_in(10), ..Assignment::default() };
         if self.one_in(3) {
             let nodes = NODES.into_iter().filter(|_| !self.one_in(4)).map(str::to_owned).collect();
@@ -137,6 +146,9 @@ impl Scene {
             assignment.bgp = self.one_in(2);
             assignment.l2 = !assignment.bgp || self.one_in(2);
         }
+        let is_other = |old: &Assignment| old.addresses != assignment.addresses;
+        assignment.leaving =
+            Vec::from_iter(leaving.filter(is_other).map(|held| Leaving { held, ..Leaving::default() }));
         service.status.assignment = Some(assignment);
         self.snapshot.services.insert(key, service);
     }

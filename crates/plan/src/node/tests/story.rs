@@ -73,7 +73,7 @@ impl Story {
         let mut service = Service { key: key.clone(), wants_load_balancer: true, ..Service::default() };
         service.families = vec![Family::V4];
         service.ports = vec![ServicePort { name: String::new(), port, target: String::new(), node_port: None }];
-        let shares = vec![NodeShare { nodes: vec!["a".into()], ports: [port].into() }];
+        let shares = vec![NodeShare { nodes: vec!["a".into()], ports: [port].into_iter().collect() }];
         service.status.assignment = Some(Assignment { pool: "nodes".into(), shares, ..Assignment::default() });
         story.snapshot.services.insert(key, service);
         story.with(|_| {})

@@ -1,0 +1,76 @@
+//! Which of the host's own addresses the pools speak of.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use moorlb_api::host::AddressReport;
+use moorlb_api::names::NODES_POOL;
+use moorlb_api::report::NodeReportStatus;
+use moorlb_net::{Family, Link, Links};
+
+use crate::index::Index;
+use crate::model::{Node, Snapshot};
+use crate::pools::{Catalog, Pools};
+
+const MOST_OF_A_KIND: usize = 32;
+/// Their addresses are Services' cluster addresses, and no client's way to the host.
+const SERVICE_LINKS: [&str; 3] = ["kube-ipvs0", "kube-dummy-if", "nodelocaldns"];
+
+pub(super) fn find(
+    snapshot: &Snapshot,
+    index: &Index,
+    catalog: &Catalog,
+    links: &Links,
+    node: &Node,
+    pod_networks: &[IpNet],
+) -> AddressReport {
+    // Another load balancer may have left a Service's pool address on a link.
+    let is_a_vip = |address: IpAddr| {
+        let mut records = index.tenants(address).filter_map(|key| snapshot.services.get(key)?.assignment());
+        records.any(|record| record.parts().any(|part| part.confirmed().any(|held| held == address)))
+    };
+    let is_usable = |(link, address): &(&Link, IpAddr)| {
+        let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let is_for_pods = pod_networks.iter().any(|pods| pods.contains(address));
+        !(is_link_local || is_for_pods || SERVICE_LINKS.contains(&&*link.name) || is_a_vip(*address))
+    };
+    let all = links.iter().flat_map(|link| link.addresses.iter().map(move |own| (link, own.addr())));
+    // Temporary IPv6 addresses come and go.
+    let own: Vec<_> = all
+        .filter(|(link, own)| !(link.unstable.contains(own) && link.learned.contains(own)))
+        .filter(is_usable)
+        .collect();
+
+    let pools = Pools::of(snapshot, catalog);
+    let is_unnamed = |address: &IpAddr| !node.addresses().any(|named| named == *address);
+    let pooled =
+        own.iter().map(|(_, address)| *address).filter(|own| is_unnamed(own) && pools.containing(*own).is_some());
+    let mut report = AddressReport { pooled: pooled.take(MOST_OF_A_KIND).collect(), ..AddressReport::default() };
+    if let Some(pool) = pools.get(NODES_POOL) {
+        let is_named = |link: &Link| pool.spec.interfaces.contains(&link.name);
+        let is_in_a_cidr = |address| pool.host_addresses.iter().any(|range| range.contains(address));
+        let mut selected: Vec<_> = own.iter().filter(|(link, own)| is_named(link) || is_in_a_cidr(*own)).collect();
+        selected.sort_by_key(|(link, _)| !is_named(link));
+        report.only_selected = !pool.spec.interfaces.is_empty();
+        report.selected = selected.into_iter().map(|(_, address)| *address).take(MOST_OF_A_KIND).collect();
+        // Behind 1:1 NAT, packets for an ExternalIP arrive by the link with the InternalIP.
+        for external in
+            node.external.iter().filter(|external| report.only_selected && links.owning(**external).is_none())
+        {
+            let mut internal = node.internal.iter().filter(|own| Family::of(**own) == Family::of(*external));
+            if internal.any(|own| links.owning(*own).is_some_and(is_named)) {
+                report.selected.push(*external);
+            }
+        }
+    }
+    report
+}
+
+/// An address that keepalived has moved is handed here by its new node. Without the API server, this node cannot learn
+/// which that is, so it goes on serving the address until its own report has been stored without it.
+pub(super) fn with_departed(found: &AddressReport, stored: Option<&NodeReportStatus>) -> AddressReport {
+    let mut report = found.clone();
+    let reported = stored.into_iter().flat_map(|stored| &stored.addresses.selected);
+    report.selected.extend(reported.filter(|address| !found.selected.contains(address) && !address.is_loopback()));
+    report
+}
