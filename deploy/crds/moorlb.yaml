@@ -1416,8 +1416,16 @@ spec:
                         message:
                           description: The reason that the server has given for a refusal.
                           type: string
+                        server:
+                          description: The server that has granted it, and the MAC that it is reached by.
+                          format: ipv4
+                          nullable: true
+                          type: string
                         trouble:
                           description: Unanswered, Refused, Declined or Expired. Later releases may add others.
+                          nullable: true
+                          type: string
+                        via:
                           nullable: true
                           type: string
                       type: object

@@ -9,6 +9,7 @@ use moorlb_api::report::NodeReportStatus;
 use moorlb_net::Throttle;
 use moorlb_net::endpoint::CheckTargets;
 use moorlb_net::health::Fitness;
+use moorlb_net::lease::Trouble;
 use moorlb_net::mark::Marks;
 use moorlb_plan::model::Changes;
 use moorlb_plan::node::{NodePlan, Observations, TunnelFacts, verdicts_in};
@@ -191,7 +192,11 @@ impl Agent {
                 self.status.l2 = Some(facts);
             }
             Event::Connections(in_use) => self.draining.finish(&in_use, now),
-            Event::Leases(leases) => self.status.leases = leases,
+            Event::Leases(leases) => {
+                let refused = leases.iter().filter(|lease| lease.trouble == Some(Trouble::Refused.name()));
+                self.observations.refused = refused.filter_map(|lease| Some(lease.address?.into())).collect();
+                self.status.leases = leases;
+            }
             Event::ReturnPaths(error) => self.status.return_path_error = error,
             Event::Bgp(report) => self.status.bgp = report,
             Event::Endpoints(failures) => self.observations.endpoints = failures,

@@ -86,6 +86,11 @@ pub struct LeaseReport {
     /// When the lease on that address ends, in Unix seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<i64>,
+    /// The server that has granted it, and the MAC that it is reached by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<Ipv4Addr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<String>,
     /// Unanswered, Refused, Declined or Expired. Later releases may add others.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Mac;
 
 /// Every lease that some Service wants, by the MAC that it goes by.
@@ -16,12 +18,26 @@ pub struct WantedLease {
     pub link: Option<String>,
     /// This node is to ask, because no node holds an address for it yet. Otherwise the holder does.
     pub is_assigned_here: bool,
-    /// The address that it has, and when the lease ends, in Unix seconds.
-    pub granted: Option<(Ipv4Addr, i64)>,
+    pub granted: Option<Granted>,
     /// The address to ask for while it has none.
     pub preferred: Option<Ipv4Addr>,
     /// An address that the server has granted, although something else has it.
     pub taken: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Granted {
+    pub address: Ipv4Addr,
+    /// When the lease ends, in Unix seconds.
+    pub expires: i64,
+    pub server: Server,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub address: Ipv4Addr,
+    /// The MAC that its answer came from, which may be a relay's.
+    pub via: Mac,
 }
 
 /// What keeps a lease from being simply granted.

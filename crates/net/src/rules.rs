@@ -32,6 +32,8 @@ pub struct NodeRules {
     pub pod_networks: Vec<IpNet>,
     /// The node's own addresses, at most one of each family.
     pub node_addresses: Vec<IpAddr>,
+    /// Pool addresses that answer no ping for now.
+    pub muted: BTreeSet<IpAddr>,
     /// Services may have frontends on the loopback addresses.
     pub serves_localhost: bool,
     /// What the Services' packets bear while they cross iptables' FORWARD chain.

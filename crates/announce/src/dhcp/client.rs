@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use moorlb_net::lease::{Trouble, WantedLease};
+use moorlb_net::lease::{Granted, Trouble, WantedLease};
 use moorlb_net::{Mac, mix};
 
-use super::packet::{Kind, Reply, Request, Server};
+use super::packet::{Kind, Reply, Request};
 use super::{Clock, Status};
 use crate::{Time, millis};
 
@@ -18,18 +18,15 @@ const LONGEST_RETRY: Duration = Duration::from_secs(16);
 const AFTER_DECLINING: Duration = Duration::from_secs(10);
 /// How long a refused address is still used, while the server may grant it after all, or another.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(20);
+/// A server pings an address before it offers it, so a refused one must have stopped answering.
+const TO_FALL_SILENT: Duration = Duration::from_secs(2);
 /// Another node's clock has set the end of an adopted lease, so the server is asked before that is believed.
 const TO_CONFIRM: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     Selecting,
-    /// `insists` if the server has offered another address than this one.
-    Requesting {
-        address: Ipv4Addr,
-        server: Ipv4Addr,
-        insists: bool,
-    },
+    Requesting { address: Ipv4Addr, server: Ipv4Addr },
     Rebooting,
     Bound,
     Renewing,
@@ -37,22 +34,20 @@ enum State {
 }
 
 #[derive(Clone, Copy)]
-struct Grant {
-    address: Ipv4Addr,
+struct Lease {
+    granted: Granted,
     rebinds: Time,
     ends: Time,
-    /// The end again, in Unix seconds.
-    expires: i64,
 }
 
 pub(super) struct Client {
     mac: Mac,
     host_name: String,
     state: State,
-    grant: Option<Grant>,
-    server: Option<Server>,
+    lease: Option<Lease>,
+    /// From then on it knows more of the lease than the record does.
+    has_had_one: bool,
     preferred: Option<Ipv4Addr>,
-    may_insist: bool,
     trouble: Option<Trouble>,
     message: String,
     random: u64,
@@ -66,44 +61,37 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(mac: Mac, wanted: &WantedLease, seed: u64, clock: Clock) -> Self {
-        let mut client = Self {
+    pub(super) fn new(mac: Mac, wanted: &WantedLease, seed: u64, now: Time) -> Self {
+        Self {
             mac,
             host_name: wanted.host_name.clone(),
             state: State::Selecting,
-            grant: None,
-            server: None,
+            lease: None,
+            has_had_one: false,
             preferred: wanted.preferred,
-            may_insist: true,
             trouble: None,
             message: String::new(),
             random: seed,
-            transaction: 0,
-            began: clock.now,
+            transaction: seed as u32,
+            began: now,
             attempts: 0,
             refusals: 0,
-            due: clock.now,
-        };
-        client.begin(State::Selecting, clock.now);
-        client
+            due: now,
+        }
     }
 
     /// Returns a message to send.
     pub(super) fn follow(&mut self, wanted: &WantedLease, clock: Clock) -> Option<Request> {
         self.host_name.clone_from(&wanted.host_name);
-        let is_fresh =
-            self.state == State::Selecting && self.server.is_none() && self.trouble != Some(Trouble::Expired);
-        if let Some((address, expires)) = wanted.granted.filter(|_| is_fresh && self.grant.is_none()) {
-            let left = Duration::from_secs(expires.saturating_sub(clock.unix).clamp(0, u32::MAX.into()).unsigned_abs());
-            self.grant = Some(Grant { address, rebinds: clock.now, ends: clock.now + left.max(TO_CONFIRM), expires });
-            (self.preferred, self.trouble) = (Some(address), None);
+        if let Some(granted) = wanted.granted.filter(|_| !self.has_had_one) {
+            let seconds = granted.expires.saturating_sub(clock.unix).clamp(0, u32::MAX.into());
+            let left = Duration::from_secs(seconds.unsigned_abs()).max(TO_CONFIRM);
+            self.take(Lease { granted, rebinds: clock.now + left / 4 * 3, ends: clock.now + left });
             self.begin(State::Rebooting, clock.now);
         }
-        let (address, server) = (self.grant?.address, self.server?);
-        if wanted.taken != Some(address) {
-            return None;
-        }
-        (self.grant, self.preferred, self.trouble) = (None, None, Some(Trouble::Declined));
+        let Granted { address, server, .. } =
+            self.lease.take_if(|one| Some(one.granted.address) == wanted.taken)?.granted;
+        (self.preferred, self.trouble) = (None, Some(Trouble::Declined));
         self.begin(State::Selecting, clock.now + AFTER_DECLINING);
         Some(Request {
             requested: Some(address),
@@ -113,7 +101,7 @@ impl Client {
     }
 
     pub(super) fn release(&self, now: Time) -> Option<Request> {
-        let (address, server) = (self.grant?.address, self.server?);
+        let Granted { address, server, .. } = self.lease?.granted;
         let request = self.request(Kind::Release, now);
         Some(Request { own: Some(address), chosen: Some(server.address), to: Some(server), ..request })
     }
@@ -127,83 +115,81 @@ impl Client {
             !(address.is_unspecified() || address.is_loopback() || address.is_multicast() || address.is_broadcast());
         match (self.state, reply.kind) {
             (State::Selecting, Kind::Offer) if is_usable => {
-                // A server that has lost its leases pings the address that is asked for, and takes our own answer
-                // for another host's. It grants the address all the same if it is requested.
-                let own = self.preferred.filter(|own| *own != address && std::mem::take(&mut self.may_insist));
-                let (address, server) = (own.unwrap_or(address), reply.server.address);
-                self.state = State::Requesting { address, server, insists: own.is_some() };
+                self.state = State::Requesting { address, server: reply.server.address };
                 (self.attempts, self.due) = (0, clock.now);
             }
             (State::Selecting | State::Bound, _) => {}
             (State::Requesting { server, .. }, _) if server != reply.server.address => {}
-            (State::Requesting { insists: true, .. }, Kind::Nak) => self.begin(State::Selecting, clock.now),
             (_, Kind::Ack) if is_usable => self.bind(reply, clock),
             (_, Kind::Nak) => self.refused(reply, clock.now),
             _ => {}
         }
     }
 
-    fn bind(&mut self, reply: &Reply, clock: Clock) {
-        let Some(lease) = reply.lease.filter(|lease| !lease.is_zero()) else { return };
-        let rebinding = reply.rebinding.filter(|time| *time < lease).unwrap_or(lease / 8 * 7);
-        let renewal = reply.renewal.filter(|time| *time <= rebinding).unwrap_or((lease / 2).min(rebinding));
-        let expires = clock.unix.saturating_add_unsigned(lease.as_secs());
-        let now = clock.now;
-        self.grant = Some(Grant { address: reply.address, rebinds: now + rebinding, ends: now + lease, expires });
-        (self.server, self.preferred, self.may_insist) = (Some(reply.server), Some(reply.address), true);
-        (self.trouble, self.refusals) = (None, 0);
-        self.message.clear();
+    fn bind(&mut self, reply: &Reply, Clock { now, unix }: Clock) {
+        let Some(length) = reply.lease.filter(|length| !length.is_zero()) else { return };
+        let rebinding = reply.rebinding.filter(|time| *time < length).unwrap_or(length / 8 * 7);
+        let renewal = reply.renewal.filter(|time| *time <= rebinding).unwrap_or((length / 2).min(rebinding));
+        let expires = unix.saturating_add_unsigned(length.as_secs());
+        let granted = Granted { address: reply.address, expires, server: reply.server };
+        self.take(Lease { granted, rebinds: now + rebinding, ends: now + length });
         self.begin(State::Bound, now + renewal.max(Duration::from_secs(1)));
     }
 
+    fn take(&mut self, lease: Lease) {
+        (self.lease, self.has_had_one, self.preferred) = (Some(lease), true, Some(lease.granted.address));
+        (self.trouble, self.refusals) = (None, 0);
+        self.message.clear();
+    }
+
     fn refused(&mut self, reply: &Reply, now: Time) {
-        self.grant.iter_mut().for_each(|grant| grant.ends = grant.ends.min(now + AFTER_A_REFUSAL));
-        (self.server, self.trouble) = (Some(reply.server), Some(Trouble::Refused));
+        self.lease.iter_mut().for_each(|lease| lease.ends = lease.ends.min(now + AFTER_A_REFUSAL));
+        self.trouble = Some(Trouble::Refused);
         self.message.clone_from(&reply.message);
-        let pause = if self.refusals == 0 { Duration::ZERO } else { self.backoff(self.refusals) };
+        let pause = if self.refusals == 0 { TO_FALL_SILENT } else { self.backoff(self.refusals) };
         self.refusals = self.refusals.saturating_add(1);
         self.begin(State::Selecting, now + pause);
     }
 
     pub(super) fn expire(&mut self, now: Time) {
-        if self.grant.take_if(|grant| grant.ends <= now).is_some() && self.trouble != Some(Trouble::Refused) {
+        if self.lease.take_if(|lease| lease.ends <= now).is_some() && self.trouble != Some(Trouble::Refused) {
             self.trouble = Some(Trouble::Expired);
-            self.begin(State::Selecting, now);
+            self.begin(State::Selecting, now + TO_FALL_SILENT);
         }
     }
 
     /// To be called at [`Self::due`] or later.
     pub(super) fn send(&mut self, now: Time) -> Request {
-        if self.attempts > 0 && (self.attempts > 1 || self.state != State::Selecting) {
+        // An offer can take seconds, while the server pings.
+        if self.attempts > u32::from(self.state == State::Selecting) {
             self.trouble.get_or_insert(Trouble::Unanswered);
         }
-        let may_rebind = self.grant.is_some_and(|grant| grant.rebinds <= now);
+        let may_rebind = self.lease.is_some_and(|lease| lease.rebinds <= now);
         match self.state {
             State::Bound | State::Renewing if may_rebind => self.begin(State::Rebinding, now),
             State::Bound => self.begin(State::Renewing, now),
-            // A server that does not know the client stays silent here, and must answer there.
-            State::Rebooting if self.attempts >= ATTEMPTS - 1 => self.begin(State::Rebinding, now),
-            State::Requesting { insists, .. } if self.attempts >= if insists { 1 } else { ATTEMPTS } => {
-                self.begin(State::Selecting, now);
-            }
+            // A server that has lost the lease stays silent here, and refuses a renewal.
+            State::Rebooting if self.attempts > 0 => self.begin(State::Renewing, now),
+            State::Requesting { .. } if self.attempts >= ATTEMPTS => self.begin(State::Selecting, now),
             _ => {}
         }
         self.attempts = self.attempts.saturating_add(1);
         self.due = now + self.backoff(self.attempts);
-        let (request, address) = (self.request(Kind::Request, now), self.grant.map(|grant| grant.address));
-        if let (State::Renewing | State::Rebinding, Some(grant)) = (self.state, self.grant) {
-            let end = if self.state == State::Renewing { grant.rebinds } else { grant.ends };
+        if let (State::Renewing | State::Rebinding, Some(lease)) = (self.state, self.lease) {
+            let end = if self.state == State::Renewing { lease.rebinds } else { lease.ends };
             // Half of the time that is left, but soon enough at first to make up for a lost packet.
             let half = now + (end.saturating_sub(now) / 2).max(Duration::from_secs(1));
             self.due = if self.attempts < ATTEMPTS { self.due.min(half) } else { half };
         }
+        let request = self.request(Kind::Request, now);
+        let (address, server) = self.lease.map(|lease| (lease.granted.address, lease.granted.server)).unzip();
         match self.state {
             State::Selecting => Request { kind: Kind::Discover, requested: self.preferred, ..request },
-            State::Requesting { address, server, .. } => {
+            State::Requesting { address, server } => {
                 Request { requested: Some(address), chosen: Some(server), ..request }
             }
             State::Rebooting => Request { requested: address, ..request },
-            State::Bound | State::Renewing => Request { own: address, to: self.server, ..request },
+            State::Bound | State::Renewing => Request { own: address, to: server, ..request },
             State::Rebinding => Request { own: address, ..request },
         }
     }
@@ -213,7 +199,7 @@ impl Client {
     }
 
     pub(super) fn ends(&self) -> Option<Time> {
-        self.grant.map(|grant| grant.ends)
+        self.lease.map(|lease| lease.ends)
     }
 
     pub(super) fn awaits_an_answer(&self) -> bool {
@@ -221,7 +207,7 @@ impl Client {
     }
 
     pub(super) fn status(&self) -> Status {
-        let granted = self.grant.map(|grant| (grant.address, grant.expires));
+        let granted = self.lease.map(|lease| lease.granted);
         Status { mac: self.mac, granted, trouble: self.trouble, message: self.message.clone() }
     }
 

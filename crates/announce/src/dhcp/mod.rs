@@ -10,7 +10,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::Ipv4Addr;
 
-use moorlb_net::lease::{Leases, Trouble};
+use moorlb_net::lease::{Granted, Leases, Trouble};
 use moorlb_net::{Links, Mac, mix};
 
 use self::client::Client;
@@ -28,8 +28,7 @@ pub struct Clock {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Status {
     pub mac: Mac,
-    /// The address, and when its lease ends in Unix seconds.
-    pub granted: Option<(Ipv4Addr, i64)>,
+    pub granted: Option<Granted>,
     pub trouble: Option<Trouble>,
     /// The server's reason for a refusal.
     pub message: String,
@@ -57,11 +56,12 @@ impl Clients {
         let mut known = std::mem::take(&mut self.clients);
         for (mac, wanted) in leases {
             let running = known.remove(mac);
-            let is_ours = wanted.is_assigned_here || wanted.granted.is_some_and(|(address, _)| holds(address));
+            let is_ours = wanted.is_assigned_here || wanted.granted.is_some_and(|granted| holds(granted.address));
             let link = wanted.link.as_ref().and_then(|name| links.named(name)).filter(|link| is_ours && link.up);
             let Some(port) = link.and_then(|link| Some((link.index, link.mac?))) else { continue };
             self.seed = mix(self.seed.wrapping_add(1));
-            let mut client = running.map_or_else(|| Client::new(*mac, wanted, self.seed, clock), |(_, client)| client);
+            let mut client =
+                running.map_or_else(|| Client::new(*mac, wanted, self.seed, clock.now), |(_, client)| client);
             self.notices.extend(client.follow(wanted, clock).map(|request| (port, request)));
             self.clients.insert(*mac, (port, client));
         }

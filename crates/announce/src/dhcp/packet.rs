@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use etherparse::{LinkSlice, PacketBuilder, SlicedPacket, TransportSlice};
 use moorlb_net::Mac;
+use moorlb_net::lease::Server;
 pub(super) use smoltcp::wire::DhcpMessageType as Kind;
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, DhcpOption, DhcpPacket, DhcpRepr, EthernetAddress};
 
@@ -14,13 +15,6 @@ const MESSAGE: u8 = 56;
 const PARAMETERS: [u8; 5] = [1, 3, 51, 58, 59];
 /// RFC 1542: relay agents may drop a shorter message.
 const LEAST_LENGTH: usize = 300;
-
-/// A DHCP server, and the MAC that its answer came from, which may be a relay's.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Server {
-    pub(super) address: Ipv4Addr,
-    pub(super) via: Mac,
-}
 
 /// What a client sends.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorlb_net::Link;
-use moorlb_net::lease::WantedLease;
+use moorlb_net::lease::{Server, WantedLease};
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, DhcpOption, DhcpPacket, DhcpRepr};
 
 use super::packet::{self, Kind};
@@ -32,8 +32,12 @@ fn asking() -> WantedLease {
     }
 }
 
+fn granted(seconds_left: i64) -> Option<Granted> {
+    Some(Granted { address: FIRST, expires: EPOCH + seconds_left, server: Server { address: SERVER, via: ROUTER } })
+}
+
 fn holding(seconds_left: i64) -> WantedLease {
-    WantedLease { is_assigned_here: false, granted: Some((FIRST, EPOCH + seconds_left)), ..asking() }
+    WantedLease { is_assigned_here: false, granted: granted(seconds_left), ..asking() }
 }
 
 impl Scene {
@@ -105,18 +109,18 @@ impl Scene {
 
     fn status(&self) -> (Option<Ipv4Addr>, Option<Trouble>) {
         let status = self.clients.status().next().unwrap();
-        (status.granted.map(|(address, _)| address), status.trouble)
+        (status.granted.map(|granted| granted.address), status.trouble)
     }
 }
 
 #[test]
 fn a_lease_is_renewed_at_half_time_and_released_with_its_service() {
     let mut scene = Scene::bound();
-    assert_eq!(scene.clients.status().next().unwrap().granted, Some((FIRST, EPOCH + 1000)));
+    assert_eq!(scene.clients.status().next().unwrap().granted, granted(1000));
     assert!(scene.clients.listening().is_empty());
     assert_eq!(scene.next(), "500 Request to the server from 192.0.2.100");
     scene.reply(Kind::Ack, FIRST);
-    assert_eq!(scene.clients.status().next().unwrap().granted, Some((FIRST, EPOCH + 1500)));
+    assert_eq!(scene.clients.status().next().unwrap().granted, granted(1500));
     scene.follow(&Leases::new(), true);
     assert_eq!(scene.next(), "500 Release to the server from 192.0.2.100 of 192.0.2.1");
     assert_eq!(scene.clients.deadline(), None);
@@ -142,7 +146,7 @@ fn without_a_server_the_address_lasts_to_the_end_of_its_lease_and_is_asked_for_a
         };
         assert_eq!(last, expected, "at {:?}", scene.now);
     }
-    assert_eq!((&*last, scene.now.as_secs()), ("Discover to all for 192.0.2.100", 1000));
+    assert_eq!((&*last, scene.now.as_secs()), ("Discover to all for 192.0.2.100", 1002));
     assert_eq!(scene.status(), (None, Some(Trouble::Expired)));
     // The record is behind, and must not bring the address back.
     scene.follow(&[(LEASE, holding(1000))].into(), true);
@@ -154,8 +158,7 @@ fn a_new_holder_has_the_address_at_once_and_confirms_it() {
     let mut scene = Scene::new(holding(600));
     assert_eq!(scene.status(), (Some(FIRST), None));
     assert_eq!(scene.next(), "0 Request to all for 192.0.2.100");
-    assert_eq!(scene.next_untimed(), "Request to all for 192.0.2.100");
-    assert_eq!(scene.next_untimed(), "Request to all from 192.0.2.100");
+    assert_eq!(scene.next_untimed(), "Request to the server from 192.0.2.100");
     assert_eq!(scene.status(), (Some(FIRST), Some(Trouble::Unanswered)));
     scene.reply(Kind::Ack, FIRST);
     assert_eq!(scene.status(), (Some(FIRST), None));
@@ -168,18 +171,14 @@ fn a_new_holder_has_the_address_at_once_and_confirms_it() {
 }
 
 #[test]
-fn a_refused_address_is_asked_for_once_more_and_serves_until_another_is_granted() {
+fn a_refused_address_serves_until_another_is_granted() {
     let mut scene = Scene::bound();
     scene.next();
     scene.reply(Kind::Nak, Ipv4Addr::UNSPECIFIED);
     assert_eq!(scene.clients.status().next().unwrap().message, "why");
-    assert_eq!(scene.next(), "500 Discover to all for 192.0.2.100");
+    assert_eq!(scene.next(), "502 Discover to all for 192.0.2.100");
     scene.reply(Kind::Offer, SECOND);
-    assert_eq!(scene.next(), "500 Request to all for 192.0.2.100 of 192.0.2.1");
-    scene.reply(Kind::Nak, Ipv4Addr::UNSPECIFIED);
-    scene.next();
-    scene.reply(Kind::Offer, SECOND);
-    assert_eq!(scene.next(), "500 Request to all for 192.0.2.101 of 192.0.2.1");
+    assert_eq!(scene.next(), "502 Request to all for 192.0.2.101 of 192.0.2.1");
     assert_eq!(scene.status(), (Some(FIRST), Some(Trouble::Refused)));
     scene.reply(Kind::Ack, SECOND);
     assert_eq!(scene.status(), (Some(SECOND), None));

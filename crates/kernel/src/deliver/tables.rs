@@ -120,6 +120,9 @@ fn add_node(elements: &mut Elements, node: &NodeRules, vips: &BTreeSet<IpAddr>) 
     for network in IpNet::aggregate(&node.pod_networks) {
         elements.set(Family::of(network.addr()), "pods", network);
     }
+    for address in &node.muted {
+        elements.set(Family::of(*address), "muted", address);
+    }
     for prefix in &node.aggregates {
         elements.set(Family::of(prefix.addr()), "aggregates", prefix);
     }

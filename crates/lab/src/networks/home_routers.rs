@@ -47,7 +47,7 @@ impl Lab {
 
     /// Has radvd announce `prefix`, which ends in `::`, and has the router and the nodes use it.
     pub fn advertise(&self, prefix: &str) -> Advertiser {
-        self.nodes().iter().for_each(|node| node.sysctl("net.ipv6.conf.eth0.accept_ra", "2"));
+        self.nodes().iter().for_each(|node| node.sysctl("ipv6/conf/eth0/accept_ra", "2"));
         self.router().ip(&format!("address replace {prefix}1/64 dev eth0 nodad"));
         let config = format!(
             "interface eth0 {{ AdvSendAdvert on; MinRtrAdvInterval 3; MaxRtrAdvInterval 4; AdvDefaultLifetime 0;

@@ -56,7 +56,7 @@ pub(crate) fn a_vpns_address_and_localhost_answer_and_one_interface_can_be_the_o
 /// A process keeps its port there, and no neighbour gets in by that address.
 fn localhost_stays_the_hosts(lab: &Lab, node: &Node) {
     let neighbor = lab.add_host(lab.lan(), "neighbor", 4);
-    neighbor.sysctl("net.ipv4.conf.all.route_localnet", "1");
+    neighbor.sysctl("ipv4/conf/all/route_localnet", "1");
     neighbor.ip(&format!("address delete 127.0.0.1/8 dev lo\nroute add 127.0.0.1 via {}", node.addresses().v4));
     assert_eq!(try_fetch(&neighbor, LOCALHOST[0], PORT), Err(Failure::TimedOut));
 

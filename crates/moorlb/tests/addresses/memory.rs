@@ -26,7 +26,7 @@ pub(crate) fn a_namespace_returns_to_its_addresses_here_and_in_a_fresh_cluster(l
     eventually("all are remembered", || remembered().matches("shop/").count() == 52);
 
     // The controller that sees them return has never seen them.
-    lab.controller().kill();
+    lab.controller().stop();
     names.iter().for_each(|name| lab.service(name).existing().delete());
     lab.controller().start();
     assert_eq!(web(lab, "stranger").apply().wait_for_addresses(2)[0], ip("192.0.2.46"));

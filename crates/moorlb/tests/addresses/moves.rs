@@ -55,8 +55,8 @@ pub(crate) fn from_the_nodes_to_a_pool_and_to_several_addresses(lab: &Lab) {
 pub(crate) fn services_follow_the_routers_prefix(lab: &Lab) {
     pool(lab, "home", json!({"linkPrefix": {"suffixes": ["::100-::1ff"]}}));
     lab.pod("web-1", "web", lab.node(0)).port(TARGET).start();
-    let first = lab.advertise("2001:db8:a::");
-    let prefix = || lab.api().get("AddressPool", "home")["status"]["prefix"] == "2001:db8:a::/64";
+    let first = lab.advertise("2001:db8:a1::");
+    let prefix = || lab.api().get("AddressPool", "home")["status"]["prefix"] == "2001:db8:a1::/64";
     eventually("the pool has the router's prefix", prefix);
     let service = |name| lab.service(name).app("web").family("IPv6").tcp(PORT, TARGET);
     let (any, named) = (service("any").apply(), service("named").annotate("moorlb.io/addresses", "::153").apply());
@@ -67,18 +67,18 @@ pub(crate) fn services_follow_the_routers_prefix(lab: &Lab) {
             assert_eq!(fetch(lab.outside(), address).client, lab.outside_addresses().v6);
         }
     };
-    follow("2001:db8:a::");
+    follow("2001:db8:a1::");
 
     // After a power cut, a router announces its new prefix without a word about the old one.
     let mut second = None;
-    load::during(lab.outside(), &[(ip("2001:db8:a::100"), PORT).into()], || {
+    load::during(lab.outside(), &[(ip("2001:db8:a1::100"), PORT).into()], || {
         first.0.kill();
-        second = Some(lab.advertise("2001:db8:b::"));
-        follow("2001:db8:b::");
+        second = Some(lab.advertise("2001:db8:b1::"));
+        follow("2001:db8:b1::");
     });
-    load::during(lab.outside(), &[(ip("2001:db8:b::153"), PORT).into()], || {
+    load::during(lab.outside(), &[(ip("2001:db8:b1::153"), PORT).into()], || {
         drop(second);
-        let _third = lab.advertise("2001:db8:c::");
-        follow("2001:db8:c::");
+        let _third = lab.advertise("2001:db8:c1::");
+        follow("2001:db8:c1::");
     });
 }

@@ -44,7 +44,8 @@ pub(crate) fn ten_thousand_ports_answer_on_every_path_at_the_cost_of_one(lab: &L
                 eventually(&format!("{address} {port} answers by {path}"), || equal(seen(), Ok(path != "nat")));
             }
             assert_eq!(try_fetch(lab.outside(), address, 5061).map(keeps_client), Ok(path != "nat"));
-            assert_eq!(ask(entry, address, INSIDE[1]).unwrap().server, "sip-1");
+            // These are masqueraded, some of them to a port in the range.
+            (0..40).for_each(|_| assert_eq!(ask(entry, address, INSIDE[1]).unwrap().server, "sip-1"));
             OUTSIDE.into_iter().for_each(|port| assert!(ask(lab.outside(), address, port).is_err(), "{port}"));
             assert!(try_fetch(lab.outside(), address, INSIDE[1]).is_err());
         }
@@ -73,6 +74,11 @@ pub(crate) fn a_host_process_keeps_its_port_and_edits_keep_the_flows(lab: &Lab) 
     eventually("it answers", || ask(lab.outside(), address, INSIDE[1]));
     let call = lab.outside().dial((address, INSIDE[2])).timeout(Duration::from_millis(500)).udp().unwrap();
     assert_eq!(eventually("the call begins", || call.ask()).server, "sip-1");
+
+    // A peer's answer to the node's own datagram is no client's.
+    let _resolver = lab.node(1).serve("resolver", 53);
+    let lookup = entry.dial((lab.node(1).addresses().v4, 53)).source((address, 12_345)).fetch_udp();
+    assert_eq!(lookup.unwrap().server, "resolver");
 
     let process = Server::new(entry, "process");
     process.listen_udp((Ipv4Addr::UNSPECIFIED, INSIDE[1]));
@@ -112,5 +118,5 @@ pub(crate) fn the_edge_opens_them_as_far_as_its_files_allow(lab: &Lab) {
         assert_eq!(eventually("UDP answers", || ask(lab.outside(), address, port)).server, "sip-1");
     }
     let rest = |line: &str| line.contains("-20000") && line.contains("not open") && line.contains("open files");
-    assert!(edge.log().lines().any(rest), "{}", edge.log());
+    edge.wait_until("names the rest", || edge.log().lines().any(rest));
 }

@@ -19,7 +19,7 @@ pub(crate) fn apply_refuses_what_cannot_be_read_and_names_it(lab: &Lab) {
         "64:ff9b::192.0.2.7",
     ];
     assert_eq!(refusal(lab, "typed", json!({"addresses": readable})), None);
-    let is_ready = || lab.api().get("AddressPool", "typed")["status"]["conditions"][0]["status"].take();
+    let is_ready = || lab.api().get("AddressPool", "typed")["status"]["conditions"][0]["status"].clone();
     eventually("the controller reads what the API server has accepted", || equal(is_ready(), "True"));
     for entry in ["203.0.113.256", "203.0.113.1-9", "203.0.113.0/33", "203.0.113", "2001:db8::g", "1.2.3.4-::1", "lan"]
     {

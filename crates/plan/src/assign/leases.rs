@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use moorlb_api::Reason;
 use moorlb_api::l2::LeaseReport;
 use moorlb_api::pool::AddressPoolSpec;
-use moorlb_net::lease::Trouble;
+use moorlb_net::lease::{Granted, Server, Trouble};
 use moorlb_net::{Family, Mac, stable_hash};
 
 use super::ledger::Ledger;
@@ -41,25 +41,26 @@ pub(super) fn follow(
     record: &mut Assignment,
 ) -> (Option<Refusal>, String) {
     let Some(mut lease) = record.lease.take() else { return (None, String::new()) };
-    let old = lease.address;
+    let old = lease.address();
     let reports = context.lan.lease_reports(lease.mac);
     let requirements = Requirements::new(context.entries.view, service, spec, Ipv4Addr::UNSPECIFIED.into());
     let of_node = |name: &str| reports.iter().find(|(node, _)| *node == name);
     let holder = old.and_then(|address| context.lan.holder(address.into()));
     // One that joins a shared lease has no node yet.
-    let joined = || reports.iter().find(|(_, report)| lease.node.is_empty() && report.address.is_some());
+    let is_held = |report: &LeaseReport| report.address.and_then(|one| ledger.leased_by(one.into())) == Some(lease.mac);
+    let joined = || reports.iter().find(|(_, report)| lease.node.is_empty() && is_held(report));
     let latest = holder.and_then(of_node).or_else(|| of_node(&lease.node)).or_else(joined).copied();
     if let Some((node, report)) = latest {
         accept(context, ledger, service, &mut lease, report);
-        if lease.address != old {
+        if lease.address() != old {
             node.clone_into(&mut lease.node);
         }
     }
-    if lease.address.is_none_or(|address| context.lan.holder(address.into()).is_none()) {
+    if lease.address().is_none_or(|address| context.lan.holder(address.into()).is_none()) {
         assign_node(&requirements, &mut lease);
     }
 
-    let address = lease.address.map(IpAddr::from);
+    let address = lease.address().map(IpAddr::from);
     let was_held = address.is_some_and(|address| record.addresses.contains(&address));
     record.addresses.retain(|held| held.is_ipv6() || Some(*held) == address);
     record.probing.retain(|held| record.addresses.contains(held));
@@ -72,7 +73,7 @@ pub(super) fn follow(
         let address = IpAddr::from(*address);
         record.probing.contains(&address) && context.lan.conflict(address).is_some()
     };
-    lease.taken = lease.taken.or(lease.address.filter(is_contested));
+    lease.taken = lease.taken.or(lease.address().filter(is_contested));
     let account = account(&requirements, &lease, latest);
     record.lease = Some(lease);
     account
@@ -87,11 +88,17 @@ fn accept(context: &Context<'_>, ledger: &Ledger<'_>, service: &Service, lease: 
         is_anothers || context.topology.is_on_a_node(address) || service.request.release.contains(&address)
     };
     let taken = report.address.filter(is_taken);
-    let address = report.address.filter(|_| taken.is_none());
-    if address != lease.address {
-        lease.before = lease.address.or(lease.before).filter(|before| Some(*before) != address);
+    let granted = granted_in(report).filter(|_| taken.is_none());
+    let address = granted.map(|granted| granted.address);
+    if address != lease.address() {
+        lease.before = lease.address().or(lease.before).filter(|before| Some(*before) != address);
     }
-    (lease.address, lease.expires, lease.taken) = (address, address.and(report.expires), taken);
+    (lease.granted, lease.taken) = (granted, taken);
+}
+
+fn granted_in(report: &LeaseReport) -> Option<Granted> {
+    let server = Server { address: report.server?, via: report.via.as_ref()?.parse().ok()? };
+    Some(Granted { address: report.address?, expires: report.expires?, server })
 }
 
 fn assign_node(requirements: &Requirements<'_>, lease: &mut Lease) {
@@ -110,13 +117,13 @@ fn account(
     let said = latest.map(|(_, report)| &report.message).filter(|message| !message.is_empty());
     let said = said.map(|message| format!(" ({})", text::quote(message))).unwrap_or_default();
     let before = lease.before.map_or("its address".to_owned(), |address| address.to_string());
-    if let Some(address) = lease.address {
+    if let Some(Granted { address, expires, .. }) = lease.granted {
         let changed = lease.before.map(|before| format!(" The server has changed its address from {before}."));
         let warning = match trouble {
             Some(Trouble::Refused) => format!(" Warning: the server refuses {address}{said}, so it asks for another."),
             Some(Trouble::Unanswered) => {
-                let end = lease.expires.and_then(|end| Timestamp::from_second(end).ok());
-                format!(" Warning: no DHCP server answers, and the lease ends at {}.", end.unwrap_or_default())
+                let end = Timestamp::from_second(expires).unwrap_or_default();
+                format!(" Warning: no DHCP server answers, and the lease ends at {end}.")
             }
             _ => String::new(),
         };

@@ -43,7 +43,7 @@ pub(super) fn begin(context: &Context<'_>, service: &Service, mut had: Assignmen
             held.shares.clear();
         }
         let continued = held.lease.take_if(|old| new.lease.as_ref().is_some_and(|new| new.mac == old.mac));
-        if let Some(old) = continued.and_then(|lease| lease.address).map(IpAddr::from) {
+        if let Some(old) = continued.and_then(|lease| lease.address()).map(IpAddr::from) {
             held.addresses.retain(|address| *address != old || new.addresses.iter().any(IpAddr::is_ipv4));
             *deadline = held.addresses.contains(&old).then_some(context.inputs.now + AFTER_A_REFUSAL_SECONDS);
         }
@@ -84,7 +84,7 @@ fn new_addresses_serve(Decision { assignment, ingress, reason, .. }: &Decision) 
     use Reason::{AddressConflict, AddressFiltered, NoEligibleNodes, NotAnnounced};
     !ingress.addresses.is_empty()
         && assignment.probing.is_empty()
-        && assignment.lease.as_ref().is_none_or(|lease| lease.address.is_some())
+        && assignment.lease.as_ref().is_none_or(|lease| lease.address().is_some())
         && !matches!(reason, AddressConflict | AddressFiltered | NoEligibleNodes | NotAnnounced)
 }
 

@@ -134,7 +134,7 @@ pub(super) fn holdings(context: &Context<'_>, service: &Service) -> Assignment {
         });
         part.probing.retain(|address| part.addresses.contains(address));
         let has_ipv4 = service.families.contains(&Family::V4);
-        part.lease.take_if(|lease| !has_ipv4 || lease.address.is_some_and(|address| is_duplicate(address.into())));
+        part.lease.take_if(|lease| !has_ipv4 || lease.address().is_some_and(|address| is_duplicate(address.into())));
     };
     sift(&mut held);
     held.leaving.iter_mut().for_each(|leaving| sift(&mut leaving.held));

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use moorlb_api::names::NODES_POOL;
+use moorlb_net::lease::Granted;
 use moorlb_net::{Mac, Ports};
 use serde::{Deserialize, Serialize};
 
@@ -66,10 +67,7 @@ pub struct Lease {
     /// The node that asks the server for as long as no node holds the address.
     pub node: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub address: Option<Ipv4Addr>,
-    /// Unix seconds.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub expires: Option<i64>,
+    pub granted: Option<Granted>,
     /// The last other address that it has had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub before: Option<Ipv4Addr>,
@@ -97,6 +95,12 @@ pub struct NodeShare {
     pub nodes: Vec<String>,
     #[serde(flatten)]
     pub ports: Ports,
+}
+
+impl Lease {
+    pub fn address(&self) -> Option<Ipv4Addr> {
+        self.granted.map(|granted| granted.address)
+    }
 }
 
 impl Assignment {

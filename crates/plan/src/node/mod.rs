@@ -178,6 +178,7 @@ impl NodePlan {
             aggregates: self.route_table.aggregates.clone(),
             pod_networks,
             node_addresses: Family::BOTH.into_iter().filter_map(own).collect(),
+            muted: observations.refused.clone(),
             serves_localhost: self.addresses.selected.iter().any(IpAddr::is_loopback),
             mark: observations.mark,
         }

@@ -49,6 +49,8 @@ pub struct Observations {
     pub unsteered: BTreeSet<Key>,
     /// MoorLB's packet mark, if the host's firewall asks for it.
     pub mark: Option<Mark>,
+    /// The leased addresses that a DHCP server has refused. It offers none again that answers its ping.
+    pub refused: BTreeSet<IpAddr>,
     pub tunnel: TunnelFacts,
 }
 

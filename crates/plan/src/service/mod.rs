@@ -135,14 +135,14 @@ impl<'a> Planner<'a> {
     fn lease(&self, service: &Service, part: &Assignment) -> Option<(Mac, WantedLease)> {
         let lease = part.lease.as_ref()?;
         let spec = self.view.pools.spec_for(part);
-        let address = lease.address.unwrap_or(Ipv4Addr::UNSPECIFIED).into();
+        let address = lease.address().unwrap_or(Ipv4Addr::UNSPECIFIED).into();
         let link = Requirements::new(self.view, service, &spec, address).election_link(self.host);
         let wanted = WantedLease {
             host_name: service.key.host_name(),
             link: link.map(|link| link.name.clone()),
             is_assigned_here: lease.node == self.host.name() && !part.confirmed().any(|held| held == address),
-            granted: lease.address.zip(lease.expires),
-            preferred: lease.address.or(lease.before),
+            granted: lease.granted,
+            preferred: lease.address().or(lease.before),
             taken: lease.taken,
         };
         Some((lease.mac, wanted))

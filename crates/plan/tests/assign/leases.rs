@@ -21,6 +21,7 @@ fn mac(world: &mut World, name: &str) -> Mac {
 fn report(world: &mut World, name: &str, mut report: Value) {
     let mac = mac(world, name).to_string();
     (report["mac"], report["expires"]) = (json!(mac), json!(1_800_000_000));
+    (report["server"], report["via"]) = (json!("192.0.2.254"), json!("02:00:00:00:00:fe"));
     for node in ["n1", "n2"] {
         world.l2(node).leases.retain(|lease| lease.mac != mac);
         world.l2(node).leases.push(serde_json::from_value(report.clone()).unwrap());

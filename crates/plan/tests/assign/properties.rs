@@ -106,7 +106,8 @@ fn take(world: &mut World, step: &Step) {
             let report = |(index, mac): (u64, &Mac)| {
                 let addresses = ["10.0.0.2", "10.0.0.20", "10.0.0.21", "192.0.2.1", ""];
                 let address = addresses[mix(luck ^ index) as usize % addresses.len()].parse().ok();
-                LeaseReport { mac: mac.to_string(), address, expires: Some(0), ..LeaseReport::default() }
+                let (server, via) = (Some([10, 0, 0, 254].into()), Some(mac.to_string()));
+                LeaseReport { mac: mac.to_string(), address, expires: Some(0), server, via, ..LeaseReport::default() }
             };
             world.links(&["10.0.0.0/24"]);
             ["n1", "n2", "n3"]

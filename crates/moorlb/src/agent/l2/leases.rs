@@ -1,4 +1,4 @@
-//! Runs the DHCP clients. Closing a packet socket takes milliseconds, so this is off the layer-2 thread.
+//! Runs the DHCP clients, with a socket open on each link only while an answer may arrive.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -63,9 +63,12 @@ pub(super) async fn keep_leased(
                 tracing::warn!(%error, "cannot send to the DHCP server");
             }
         }
-        let listening = clients.listening();
-        sockets.retain(|link, _| listening.contains(link));
         set(&reports, clients.status().map(describe).collect());
+        let listening = clients.listening();
+        for (_, socket) in sockets.extract_if(.., |link, _| !listening.contains(link)) {
+            // Closing one takes milliseconds.
+            tokio::task::spawn_blocking(|| drop(socket));
+        }
     }
 }
 
@@ -77,6 +80,13 @@ fn send(sockets: &mut BTreeMap<u32, PacketSocket>, link: u32, frame: &[u8]) -> s
 }
 
 fn describe(Status { mac, granted, trouble, message }: Status) -> LeaseReport {
-    let (address, expires) = granted.unzip();
-    LeaseReport { mac: mac.to_string(), address, expires, trouble: trouble.map(Trouble::name), message }
+    LeaseReport {
+        mac: mac.to_string(),
+        address: granted.map(|granted| granted.address),
+        expires: granted.map(|granted| granted.expires),
+        server: granted.map(|granted| granted.server.address),
+        via: granted.map(|granted| granted.server.via.to_string()),
+        trouble: trouble.map(Trouble::name),
+        message,
+    }
 }
