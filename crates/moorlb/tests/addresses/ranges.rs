@@ -39,6 +39,7 @@ pub(crate) fn ten_thousand_ports_answer_on_every_path_at_the_cost_of_one(lab: &L
         wait_for_words(&service, &format!("Forwarding is {path}"));
         for &address in addresses {
             let keeps_client = |answer: Answer| answer.client == lab.outside_addresses().like(address);
+            eventually("the entry node has its rules", || ask(entry, address, INSIDE[0]));
             for port in INSIDE {
                 let seen = || ask(lab.outside(), address, port).map(keeps_client);
                 eventually(&format!("{address} {port} answers by {path}"), || equal(seen(), Ok(path != "nat")));
