@@ -49,7 +49,7 @@ test-kernels: setup ## Run a node on every kernel, link type and processor in do
 
 test-networks: setup ## Run the whole table of hosts, networks and routers; TEST=firewall narrows it
 	$(WHY_ROOT)
-	cargo test --locked --workspace --no-fail-fast $(AS_ROOT) --test networks --test bgp --test direct -- $(TEST)
+	cargo test --locked --workspace --no-fail-fast $(AS_ROOT) --test networks --test bgp --test direct --test addresses -- $(TEST)
 
 lint: setup ## Check formatting, clippy, shell scripts and the dependencies' licences
 	cargo fmt --all --check

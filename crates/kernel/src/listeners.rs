@@ -129,6 +129,6 @@ mod tests {
             Listener { port: Port { protocol: Protocol::Tcp, number: address.port() }, address: address.ip() };
         assert!(diagnose(Protocol::Tcp).unwrap().contains(&expected));
         assert!(parse_sockets(&net_file("tcp"), Protocol::Tcp, "0A").contains(&expected));
-        assert!(!read().contains(&expected), "loopback takes no traffic for the node's addresses");
+        assert!(read().contains(&expected));
     }
 }

@@ -130,7 +130,7 @@ fn story(lab: &Lab) {
     uninstall::is_released(&on_nodes);
     uninstall::is_released(&from_pool);
     uninstall::pool_is_kept(lab, "lan");
-    eventually("nothing is left in the API", || equal(traces::in_the_api(lab), Vec::<String>::new()));
+    eventually("only the memory is left in the API", || equal(traces::in_the_api(lab), [uninstall::MEMORY]));
 
     the_edge_image_proxies(lab);
 }

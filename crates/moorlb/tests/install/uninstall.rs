@@ -4,6 +4,8 @@ use moorlb_lab::{Lab, Output, Service, Value, eventually, json};
 
 use crate::{succeeded, traces};
 
+/// It stays with the pools, so that the next install gives the same addresses.
+pub(crate) const MEMORY: &str = "ConfigMap/moorlb-addresses";
 const POOL: &str = "
 apiVersion: moorlb.io/v1beta1
 kind: AddressPool
@@ -69,14 +71,17 @@ pub(crate) fn from_refusal_to_purge(lab: &Lab, untouched: &[String]) {
     pod.delete();
     assert_eq!(traces::same(untouched, &traces::on_nodes(lab)), Ok(()));
     assert!(lab.nodes().iter().all(|node| !node.state_dir().exists()));
-    assert_eq!(traces::in_the_api(lab), Vec::<String>::new());
+    assert_eq!(traces::in_the_api(lab), [MEMORY]);
     pool_is_kept(lab, "lan");
+    let memory = lab.api().get("ConfigMap", "moorlb-system/moorlb-addresses");
+    assert!(memory["data"][addresses[0].to_string()].to_string().contains("default/web"), "{memory}");
 
     // The report of a node that has died since.
     lab.api().apply("{apiVersion: moorlb.io/v1beta1, kind: NodeReport, metadata: {name: node9}, spec: {}}");
     failed(lab.moorlb(&["uninstall", "--yes"]), "node9");
     assert!(succeeded(lab.moorlb(&["uninstall", "--yes", "--force", "--purge"])).contains("Not cleaned: node9"));
     eventually("the CRDs go", || lab.api().list("CustomResourceDefinition").is_empty());
+    assert_eq!(traces::in_the_api(lab), Vec::<String>::new());
     let namespace = lab.api().get("Namespace", "moorlb-system");
     assert!(namespace.is_null() || namespace["status"]["phase"] == "Terminating", "{namespace}");
     succeeded(lab.moorlb(&["uninstall", "--yes", "--purge"]));

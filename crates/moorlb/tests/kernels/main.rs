@@ -5,6 +5,7 @@
 // Helpers that are not `#[test]` functions are test code all the same.
 #![allow(clippy::unwrap_used)]
 
+mod addresses;
 mod arm64;
 mod bonds;
 mod firewalls;

@@ -3,7 +3,7 @@
 use moorlb_lab::{Case, Guest, KubeProxy, Uplink, cases};
 
 use crate::support::Cluster;
-use crate::{arm64, bonds, firewalls, job, proxies, sctp, verdict};
+use crate::{addresses, arm64, bonds, firewalls, job, proxies, sctp, verdict};
 
 fn main_job(guest: Guest, more: &[Case]) {
     let common: &[Case] = cases![
@@ -23,6 +23,8 @@ fn on_virtio(series: &'static str) {
             job::the_tunnel_leads_either_way_in_ipv6,
             job::it_fails_over_by_the_tunnel_too,
             job::only_an_unanswered_connection_leaves_a_removed_pod,
+            addresses::a_range_answers_either_way,
+            addresses::localhost_leads_to_another_nodes_pod,
             sctp::an_association_carries_data_or_is_refused,
             firewalls::the_rule_opens_both_modes_of_iptables,
         ],

@@ -139,6 +139,10 @@ spec: {addresses: [192.0.2.11-192.0.2.14], autoAssign: false, announce: [{none: 
     );
     let from_pool = |name| lab.service(name).tcp(8709, TARGET).family("IPv4").annotate("moorlb.io/pool", "overlapping");
     assert_eq!(from_pool("lucky").apply().wait_for_addresses(1), [IpAddr::from([192, 0, 2, 14])]);
+    // The rest of the pool is the nodes' own, and each keeps its own.
+    let on_nodes = from_pool("on-nodes").apply();
+    assert_eq!(on_nodes.wait_for_addresses(3), [11, 12, 13].map(|host| IpAddr::from([192, 0, 2, host])));
+    assert!(on_nodes.ingress().iter().all(|entry| entry["ipMode"] == "Proxy"), "{:?}", on_nodes.ingress());
     let unlucky = from_pool("unlucky").apply();
     unlucky.wait_for_reason("PoolExhausted");
     assert!(unlucky.addresses().is_empty());

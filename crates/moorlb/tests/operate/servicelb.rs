@@ -77,6 +77,13 @@ pub(crate) fn migration(lab: &Lab) {
     assert_serves(lab.client(), &web, &nodes, PORT);
     assert_serves(lab.client(), &old, &nodes, 9013);
     assert_addresses_never_changed(lab, &["web", "old"]);
+    // ServiceLB answers on whatever address a node has.
+    lab.node(1).ip("address add 192.0.2.77/32 dev eth0");
+    for (client, address) in [(&**lab.node(1), [127, 0, 0, 1]), (lab.client(), [192, 0, 2, 77])] {
+        eventually("another address of the node answers", || client.fetch_tcp((address, PORT)));
+    }
+    assert_eq!(web.addresses(), nodes);
+    lab.node(1).ip("address delete 192.0.2.77/32 dev eth0");
     git.patch(json!({"metadata": {"finalizers": null}}));
     for service in [web, old, git] {
         service.delete();

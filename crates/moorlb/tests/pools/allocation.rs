@@ -58,7 +58,7 @@ pub(crate) fn restarts_and_pool_edits_renumber_nothing(lab: &Lab) {
     let unchanged = || equal([services[1].addresses(), services[2].addresses()], [pair(71), pair(72)]);
     lab.controller().restart();
     let third = anywhere("third").apply();
-    eventually("a new Service gets the free addresses", || equal(third.addresses(), pair(70)));
+    eventually("a new Service gets addresses that were never used", || equal(third.addresses(), pair(73)));
     unchanged().expect("nothing is renumbered");
 
     lab.api().apply_value(&pool_object("lan", 72, 2));
@@ -70,9 +70,9 @@ pub(crate) fn restarts_and_pool_edits_renumber_nothing(lab: &Lab) {
     lab.client().ip("neighbour flush dev eth0");
     served(lab.client(), &[pair(71), pair(72)].concat());
 
-    lab.api().apply_value(&pool_object("lan", 72, 2));
+    lab.api().apply_value(&pool_object("lan", 72, 3));
     services[1].patch(json!({"metadata": {"annotations": {"moorlb.io/release": "192.0.2.71, 2001:db8::47"}}}));
-    eventually("it is renumbered when asked", || equal(services[1].addresses(), pair(73)));
+    eventually("it is renumbered when asked", || equal(services[1].addresses(), pair(74)));
     assert_eq!(services[2].addresses(), pair(72));
     for address in pair(71) {
         eventually("nobody answers for the old address", || wire::answers(lab.client(), address).is_empty());

@@ -8,7 +8,7 @@ use moorlb_api::names::annotation;
 use moorlb_net::Family;
 
 use super::ledger::Ledger;
-use super::{Context, PROVISIONAL_SECONDS, Refusal, free, leases, prefix, source};
+use super::{Context, PROVISIONAL_SECONDS, Refusal, free, leases, prefix, wishes};
 use crate::model::{Assignment, Lease, Service};
 use crate::pools::{CheckedPool, announces_l2};
 use crate::text;
@@ -20,7 +20,7 @@ pub(super) fn assign<'a>(
     service: &'a Service,
     held: &Assignment,
 ) -> Result<Assignment, Refusal> {
-    let named = source::named_addresses(context.pools, service);
+    let named = wishes::named_addresses(context.pools, service);
     let home = context.pools.home(held);
     let mut held = held.clone();
     // An address that never worked is no loss.

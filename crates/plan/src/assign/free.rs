@@ -1,6 +1,5 @@
 //! The order in which a pool's free addresses are handed out: those never used, then the longest unused.
 
-use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 
 use moorlb_net::Family;
@@ -9,17 +8,6 @@ use super::Context;
 use super::ledger::Ledger;
 use crate::pools::{CheckedPool, announces_l2};
 use crate::ranges;
-
-/// How far one plan has got in each pool and family. It visits each address once, so a pool's size costs nothing.
-#[derive(Default)]
-pub(super) struct Cursors<'a>(HashMap<(&'a str, Family), Cursor>);
-
-#[derive(Default)]
-struct Cursor {
-    /// The entry and the address before which none is free that was never used.
-    position: (usize, u128),
-    used_before: Option<VecDeque<IpAddr>>,
-}
 
 /// Whether the pool passes over one of its addresses.
 pub(super) fn is_skipped(context: &Context<'_>, pool: &CheckedPool<'_>, address: IpAddr) -> bool {
@@ -34,7 +22,7 @@ pub(super) fn next<'a>(
     family: Family,
     unwanted: &[IpAddr],
 ) -> Option<IpAddr> {
-    let mut cursor = ledger.cursors.0.remove(&(pool.name, family)).unwrap_or_default();
+    let mut cursor = ledger.cursors.remove(&(pool.name, family)).unwrap_or_default();
     let is_free = |address: &IpAddr| {
         ledger.tenants(*address).is_empty()
             && !is_skipped(context, pool, *address)
@@ -61,6 +49,6 @@ pub(super) fn next<'a>(
         while queue.pop_front_if(|address| !is_free(address)).is_some() {}
         queue.iter().copied().find(|address| is_free(address) && !unwanted.contains(address))
     });
-    ledger.cursors.0.insert((pool.name, family), cursor);
+    ledger.cursors.insert((pool.name, family), cursor);
     chosen
 }

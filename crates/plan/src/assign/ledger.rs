@@ -1,13 +1,12 @@
 //! Who holds each node port and each pool address.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
 
 use moorlb_api::names::NODES_POOL;
 use moorlb_net::{Family, Mac, Port, PortRange, Ports};
 
 use super::Context;
-use super::free::Cursors;
 use crate::model::{Assignment, MAX_ADDRESSES, NodeShare, Service};
 
 #[derive(Default)]
@@ -17,7 +16,15 @@ pub(super) struct Ledger<'a> {
     tenants: HashMap<IpAddr, Vec<&'a Service>>,
     leases: HashMap<IpAddr, Mac>,
     by_sharing_key: HashMap<&'a str, BTreeSet<IpAddr>>,
-    pub(super) cursors: Cursors<'a>,
+    pub(super) cursors: HashMap<(&'a str, Family), Cursor>,
+}
+
+/// How far one plan has got in a pool and family. It visits each address once, so a pool's size costs nothing.
+#[derive(Default)]
+pub(super) struct Cursor {
+    /// The entry and the address before which none is free that was never used.
+    pub(super) position: (usize, u128),
+    pub(super) used_before: Option<VecDeque<IpAddr>>,
 }
 
 /// The ports of one node or address that are held, by the first of each range. None overlap.

@@ -26,6 +26,7 @@ mod sharing;
 mod source;
 mod takeover;
 mod usage;
+mod wishes;
 
 pub use nodes::NodeVerdict;
 pub use usage::PoolVerdict;
@@ -48,7 +49,7 @@ use claims::Claims;
 use duplicates::Duplicates;
 use ledger::Ledger;
 use memory::Recall;
-use source::Wishes;
+use wishes::Wishes;
 
 /// How long an address that nobody asked for still yields to a pool, or to a Service that names it. Either may be
 /// further down the same `kubectl apply`.

@@ -4,6 +4,7 @@ mod bgp;
 mod changes;
 mod direct;
 mod edge;
+mod entries;
 mod health;
 mod hostile;
 mod kube_proxy;
@@ -37,6 +38,8 @@ enum Benchmark {
     Nodes,
     /// The silence when a floating address moves, beside keepalived.
     Failover,
+    /// A new Service among 2 and 20 of the largest pools.
+    Entries,
     /// False failovers in five minutes with every core busy, beside keepalived.
     Saturation,
     /// What an idle node sends on the LAN, among 3 and 50.
@@ -71,6 +74,7 @@ fn main() {
             Benchmark::Edge => edge::run(&options),
             Benchmark::Nodes => nodes::run(&options),
             Benchmark::Failover => pools::failover(&options),
+            Benchmark::Entries => entries::run(&options),
             Benchmark::Saturation => pools::saturation(&options),
             Benchmark::Lan => lan::run(&options),
             Benchmark::Direct => direct::run(&options),

@@ -35,7 +35,7 @@ pub(crate) struct Options {
     /// Go on even if a node cannot be cleaned
     #[arg(long)]
     force: bool,
-    /// Also delete the CRDs, and so every pool and peer, and the namespace moorlb-system
+    /// Also delete the CRDs, and so every pool and peer, the memory of addresses and the namespace moorlb-system
     #[arg(long, conflicts_with = "keep_roles")]
     purge: bool,
     /// Leave the service accounts, roles and admission policy to whatever installed them, such as Helm
@@ -102,6 +102,7 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     }
     objects::delete_one(&cluster.own::<ConfigMap>(), ORDER).await?;
     if options.purge {
+        objects::delete_one(&cluster.own::<ConfigMap>(), names::MEMORY).await?;
         objects::delete(cluster, &manifests::crds()?).await?;
         // Any other namespace may hold what is not ours.
         if namespace == names::NAMESPACE {
@@ -116,7 +117,7 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options) -> Result<()> {
     }
     output::print(&format!(
         "MoorLB is uninstalled.{}\n",
-        if options.purge { "" } else { " Its pools and peers are kept." }
+        if options.purge { "" } else { " Its pools, peers and memory of addresses are kept." }
     ))
 }
 
@@ -132,10 +133,10 @@ fn preview(options: &Options, nodes: &Nodes, services: &[String]) -> String {
     lines.push(format!("Would be deleted: MoorLB's pods{roles}, key, Leases and NodeReports"));
     lines.push(match options.purge {
         true => format!(
-            "Would also be deleted: the CRDs, every pool and peer, and the namespace if it is {}",
+            "Would also be deleted: the CRDs, every pool and peer, the memory of addresses, and the namespace if it is {}",
             names::NAMESPACE
         ),
-        false => "Would be kept (without --purge): the CRDs, pools, peers and namespace".to_owned(),
+        false => "Would be kept (without --purge): the CRDs, pools, peers, memory of addresses and namespace".to_owned(),
     });
     lines.join("\n") + "\n\nNothing was changed. Add --yes to uninstall.\n"
 }

@@ -4,12 +4,12 @@ use std::fmt::Debug;
 
 use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, TypeMeta};
 use kube::core::PartialObjectMeta;
 use kube::{Api, Resource, ResourceExt};
 use moorlb_api::NodeReport;
-use moorlb_api::names::{AGENT_LEASE_PREFIX, KEY_SECRET, LEADER_LEASE, MEMORY};
+use moorlb_api::names::{AGENT_LEASE_PREFIX, KEY_SECRET, LEADER_LEASE};
 use moorlb_cluster::{ApiError, Cluster, read, unless_absent, write};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -44,7 +44,7 @@ pub(super) async fn delete(cluster: &Cluster, manifests: &[Value]) -> Result<()>
     Ok(())
 }
 
-/// Deletes what the controller and the agents created as they ran.
+/// Deletes what the controller and the agents created as they ran, but for the memory of addresses.
 pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
     let reports = cluster.all::<NodeReport>();
     let leases = cluster.own::<Lease>();
@@ -57,6 +57,5 @@ pub(super) async fn delete_traces(cluster: &Cluster) -> Result<(), ApiError> {
             delete_one(&leases, &name).await?;
         }
     }
-    delete_one(&cluster.own::<ConfigMap>(), MEMORY).await?;
     delete_one(&cluster.own::<Secret>(), KEY_SECRET).await
 }
