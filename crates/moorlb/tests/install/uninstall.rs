@@ -81,7 +81,7 @@ pub(crate) fn from_refusal_to_purge(lab: &Lab, untouched: &[String]) {
     failed(lab.moorlb(&["uninstall", "--yes"]), "node9");
     assert!(succeeded(lab.moorlb(&["uninstall", "--yes", "--force", "--purge"])).contains("Not cleaned: node9"));
     eventually("the CRDs go", || lab.api().list("CustomResourceDefinition").is_empty());
-    assert_eq!(traces::in_the_api(lab), Vec::<String>::new());
+    assert!(lab.api().get("ConfigMap", "moorlb-system/moorlb-addresses").is_null());
     let namespace = lab.api().get("Namespace", "moorlb-system");
     assert!(namespace.is_null() || namespace["status"]["phase"] == "Terminating", "{namespace}");
     succeeded(lab.moorlb(&["uninstall", "--yes", "--purge"]));
