@@ -56,7 +56,7 @@ fn verdict(context: &Context<'_>, pool: &CheckedPool<'_>, used: &BTreeSet<IpAddr
     let prefix = prefix::of_the_link(context, pool);
     let (reason, message) = match &pool.fault {
         Some(fault) => (fault.reason, fault.message.clone()),
-        None if pool.name == NODES_POOL => (VALID, "Governs the use of the nodes' own addresses.".to_owned()),
+        None if pool.name == NODES_POOL => (VALID, of_the_nodes(context, pool)),
         None if pool.spec.link_prefix.is_some() && prefix.is_none() => {
             ("NoPrefix", format!("No node reports an IPv6 prefix that it may use. {}", prefix::REMEDY))
         }
@@ -66,4 +66,14 @@ fn verdict(context: &Context<'_>, pool: &CheckedPool<'_>, used: &BTreeSet<IpAddr
     };
     let [ipv4, ipv6] = Family::BOTH.map(usage);
     PoolVerdict { ready: reason == VALID, reason, message, ipv4, ipv6, prefix: prefix.or(pool.prefix), is_leased }
+}
+
+/// An entry that matches nothing is no fault, since a VPN's or keepalived's address may come later.
+fn of_the_nodes(context: &Context<'_>, pool: &CheckedPool<'_>) -> String {
+    let selected: Vec<_> = context.topology.selected_addresses().collect();
+    let unmatched = pool.host_addresses.iter().filter(|range| !selected.iter().any(|own| range.contains(*own)));
+    match text::some(unmatched) {
+        none if none.is_empty() => "Governs the use of the nodes' own addresses.".to_owned(),
+        some => format!("Governs the use of the nodes' own addresses. Of spec.hostAddresses, no node has {some}."),
+    }
 }

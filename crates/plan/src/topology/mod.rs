@@ -66,6 +66,11 @@ impl Topology {
         self.further.get(&address) == Some(&true)
     }
 
+    /// Also those that the Nodes name.
+    pub(crate) fn selected_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.hosts.values().flat_map(|host| &host.addresses.selected).copied()
+    }
+
     pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.owners.keys().chain(self.further.keys()).copied()
     }

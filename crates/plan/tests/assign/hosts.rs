@@ -57,3 +57,14 @@ fn further_addresses_are_published_only_when_they_are_named_or_are_all_that_serv
     world.expect("web", "100.64.0.1", "Serving", "");
     assert_eq!(world.record("web").shares[0].nodes, ["n1"]);
 }
+
+#[test]
+fn the_pool_names_the_host_addresses_that_no_node_has() {
+    let mut world = World::with_nodes(2);
+    world.pool("nodes", json!({"hostAddresses": ["127.0.0.1", "100.64.0.1"]}));
+    report(&mut world, "n1", json!({"selected": ["127.0.0.1"]}));
+    let verdict = &world.settle().pools["nodes"];
+    assert!(verdict.ready && verdict.message.ends_with("no node has 100.64.0.1."), "{verdict:?}");
+    report(&mut world, "n2", json!({"selected": ["100.64.0.1"]}));
+    assert_eq!(world.settle().pools["nodes"].message, "Governs the use of the nodes' own addresses.");
+}
