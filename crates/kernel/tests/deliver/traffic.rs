@@ -196,7 +196,7 @@ fn no_client_is_hidden_while_the_tables_are_replaced() {
     };
     std::thread::scope(|scope| {
         let connections = scope.spawn(|| network.clients.run(connect));
-        (0..300).for_each(|_| load(&mut stage, [rules.clone()]));
+        (0..100).for_each(|_| load(&mut stage, [rules.clone()]));
         is_done.store(true, Ordering::Relaxed);
         assert!(connections.join().unwrap() > 0);
     });

@@ -120,7 +120,7 @@ pub(crate) fn settings_limit_connections_and_idleness(lab: &Lab) {
     let limited = values(&["22.tcp"], &[NODE1]) + "  defaultProxyTimeout: 1\n";
     edge.reloads_after(|| drop(lab.write("values.yaml", limited)));
     let mut doomed = lab.outside().dial(front(lab, 22)).timeout(Duration::from_secs(30)).tcp().unwrap();
-    assert_eq!(doomed.stream.read(&mut [0]).unwrap(), 0);
+    assert_eq!(doomed.stream.read_to_end(&mut Vec::new()).unwrap(), 0);
     shells.iter().for_each(|shell| shell.echo(10).unwrap());
 }
 

@@ -7,8 +7,6 @@ pub(super) mod survival;
 use moorlb_lab::bgp::{Software, documented};
 use moorlb_lab::json;
 
-use moorlb_lab::Dial;
-
 use super::*;
 
 const TUNNEL: &str = "Forwarding is tunnel:";
@@ -30,15 +28,10 @@ fn both_kinds(lab: &Lab) -> (Vec<SocketAddr>, Pod) {
 
 #[track_caller]
 fn sees_both_clients(lab: &Lab, targets: &[SocketAddr]) {
-    sees_both_clients_by(lab, targets, Dial::fetch_udp);
-}
-
-#[track_caller]
-fn sees_both_clients_by(lab: &Lab, targets: &[SocketAddr], fetch_udp: fn(&Dial) -> Result<Answer, Failure>) {
     for target in targets {
         for (host, own) in [(lab.client(), lab.client_addresses()), (lab.outside(), lab.outside_addresses())] {
             let dial = host.dial(*target).timeout(TIMEOUT);
-            let seen = [dial.fetch_tcp(), fetch_udp(&dial)].map(|answer| answer.map(|answer| answer.client));
+            let seen = [dial.fetch_tcp(), dial.fetch_udp()].map(|answer| answer.map(|answer| answer.client));
             assert_eq!(seen, [0; 2].map(|_| Ok(own.like(target.ip()))), "{target} from {}", host.name());
         }
     }

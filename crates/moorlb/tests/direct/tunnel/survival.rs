@@ -28,10 +28,7 @@ pub(crate) fn changes_of_endpoints_restarts_and_changes_of_path(lab: &Lab) {
     all_survive(&connections, "the agents died");
     agents.iter().for_each(|agent| agent.start());
     eventually("every program is replaced", || {
-        // A first datagram that meets the replacement of the rules is dropped. Its next copy passes, as a SYN's does.
-        sees_both_clients_by(lab, &targets[..6], |dial| {
-            dial.clone().timeout(Duration::from_secs(2)).fetch_udp().or_else(|_| dial.fetch_udp())
-        });
+        sees_both_clients(lab, &targets[..6]);
         lab.nodes().iter().zip(&before).all(|(node, before)| filters(node) != *before)
     });
     all_survive(&connections, "the agents restarted");
