@@ -72,6 +72,10 @@ pub(crate) fn only_a_key_opens_it_and_only_to_a_service(lab: &Lab) {
     ];
     let reasons = BTreeSet::from_iter(refused.iter().map(|(reason, _)| *reason));
     let count = |reason| lab.agent_metric(home, "moorlb_dropped_packets_total", reason) as usize;
+    // The metrics lag by seconds. Once they show this packet, they show all that earlier Services left behind.
+    let before = count("TunnelMalformed");
+    send(lab, home, &[]);
+    eventually("the metrics are current", || count("TunnelMalformed") > before);
     let sent = |reason| refused.iter().filter(|(other, _)| *other == reason).count();
     let expected = BTreeMap::from_iter(reasons.iter().map(|reason| (*reason, count(reason) + sent(*reason))));
     refused.iter().for_each(|(_, packet)| send(lab, home, packet));
