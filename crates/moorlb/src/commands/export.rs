@@ -48,6 +48,6 @@ pub(crate) async fn run(cluster: &Cluster) -> Result<()> {
 }
 
 fn is_on_nodes_unasked(service: &&Service) -> bool {
-    let asks = service.request.pool.is_some() || !service.request.addresses.is_empty();
+    let asks = service.request.names_a_pool_or_address();
     !asks && service.assignment().is_some_and(|record| record.pool_name() == NODES_POOL)
 }

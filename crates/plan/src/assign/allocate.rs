@@ -249,7 +249,7 @@ impl<'a, 'b> Allocator<'a, 'b> {
         let service = self.service;
         if !service.families.contains(&Family::of(address)) {
             Some(format!("is {}, which is not among the Service's ipFamilies. Ask for another.", Family::of(address)))
-        } else if self.context.topology.is_on_a_node(address) && !self.has_served(address) {
+        } else if self.context.topology.is_on_a_node(address) && !self.held.serves_on(address) {
             Some(format!("is a node's own. Ask for no other kind beside it, and remove {}.", annotation::POOL))
         } else if address.is_ipv4() && pool.spec.dhcp.is_some() {
             Some(format!("is for the DHCP server of AddressPool {} to choose. Reserve it there instead.", pool.name))
@@ -289,15 +289,11 @@ impl<'a, 'b> Allocator<'a, 'b> {
         Some(format!("is held by Service {}. {remedy}", tenant.key))
     }
 
-    fn has_served(&self, address: IpAddr) -> bool {
-        self.held.parts().any(|part| part.confirmed().any(|own| own == address))
-    }
-
     fn record(&self, pool: &CheckedPool<'a>, Offer { addresses, lease, .. }: Offer) -> Assignment {
         let held = self.held;
         let is_unproven = |address: &IpAddr| match held.addresses.contains(address) {
             true => held.probing.contains(address),
-            false => announces_l2(pool.spec) && !self.has_served(*address),
+            false => announces_l2(pool.spec) && !self.held.serves_on(*address),
         };
         let is_by_chance = held.addresses.is_empty() && self.named.is_empty() && {
             let past = self.past();

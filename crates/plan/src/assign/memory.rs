@@ -61,12 +61,11 @@ pub(super) fn revise(context: &Context<'_>, decisions: &BTreeMap<Key, Decision>)
         // If none of them holds it, it has gone to a stranger.
         former.truncate(if former.len() < count { MOST_FORMER_SHARERS } else { 0 });
         keys.extend(former);
-        let is_named = |service: &Service| service.request.pool.is_some() || !service.request.addresses.is_empty();
         let record = holders[0].1;
         let entry = Remembered {
             services: keys,
             freed: None,
-            named: holders.iter().all(|(service, _)| is_named(service)),
+            named: holders.iter().all(|(service, _)| service.request.names_a_pool_or_address()),
             pool: context.pools.home(record).filter(|pool| pool.is_dynamic()).map(|pool| pool.name.to_owned()),
             mac: record.lease.as_ref().filter(|_| address.is_ipv4()).map(|lease| lease.mac),
         };

@@ -127,6 +127,11 @@ impl Assignment {
         std::iter::once(self).chain(self.leaving.iter().map(|leaving| &leaving.held))
     }
 
+    /// Whether it serves on this pool address, also while leaving it.
+    pub fn serves_on(&self, address: IpAddr) -> bool {
+        self.parts().any(|part| part.confirmed().any(|own| own == address))
+    }
+
     /// Each node that it holds ports on, with those ports.
     pub fn nodes(&self) -> impl Iterator<Item = (&str, &Ports)> {
         self.shares.iter().flat_map(|share| share.nodes.iter().map(|node| (node.as_str(), &share.ports)))

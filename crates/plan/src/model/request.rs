@@ -62,6 +62,10 @@ pub enum Forwarding {
 }
 
 impl Request {
+    pub fn names_a_pool_or_address(&self) -> bool {
+        self.pool.is_some() || !self.addresses.is_empty()
+    }
+
     pub(super) fn read(annotations: &Labels, spec: &ServiceSpec) -> Self {
         let mut reader = Reader { annotations, problem: None, listed_cidrs: 0 };
         let ports = spec.ports.as_ref().map_or(0, Vec::len);

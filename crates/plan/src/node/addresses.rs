@@ -27,7 +27,7 @@ pub(super) fn find(
     // Another load balancer may have left a Service's pool address on a link.
     let is_a_vip = |address: IpAddr| {
         let mut records = index.tenants(address).filter_map(|key| snapshot.services.get(key)?.assignment());
-        records.any(|record| record.parts().any(|part| part.confirmed().any(|held| held == address)))
+        records.any(|record| record.serves_on(address))
     };
     let is_usable = |(link, address): &(&Link, IpAddr)| {
         let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());

@@ -32,7 +32,7 @@ pub(super) fn state(facts: &Facts) -> (bool, String, String) {
 pub(super) fn why_these_addresses(facts: &Facts) -> Option<String> {
     let assignment = facts.service.assignment()?;
     let request = &facts.service.request;
-    let asked = request.pool.is_some() || !request.addresses.is_empty();
+    let asked = request.names_a_pool_or_address();
     if !assignment.is_on_nodes() {
         let why = match asked {
             true => "The Service asks for it",

@@ -45,7 +45,7 @@ pub(super) fn assign<'a>(
     held: &Assignment,
     pool: &str,
 ) -> Result<Decision, Refusal> {
-    let by_default = service.request.pool.is_none() && service.request.addresses.is_empty() && pool == NODES_POOL;
+    let by_default = !service.request.names_a_pool_or_address() && pool == NODES_POOL;
     if let Some(pool) = context.pools.get(pool) {
         if let Some(why) = pool.refusal(service, context.inputs.snapshot) {
             return Err((Reason::PoolUnavailable, format!("The AddressPool named {} {why}", pool.name)));
