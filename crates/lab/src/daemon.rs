@@ -134,9 +134,7 @@ impl Daemon {
 
     /// Resident memory of the main process, in KiB.
     pub fn rss_kib(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).must("read a process's memory");
-        let value =
-            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
+        let value = status_kib(self.pid(), "VmRSS");
         value.ok_or("it has exited").must(format_args!("read the memory of {}", self.name()))
     }
 
@@ -152,4 +150,10 @@ pub fn cpu_time_of(pid: u32) -> Duration {
     let children = stat.rsplit(')').take(1).flat_map(str::split_whitespace).skip(13).take(2);
     let ticks: u64 = children.filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
     Duration::from(own.must("read a process's clock")) + Duration::from_millis(10 * ticks)
+}
+
+/// One of the amounts of memory in /proc/PID/status. `None` once the process has exited.
+pub fn status_kib(pid: u32, name: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok())
 }

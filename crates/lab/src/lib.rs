@@ -61,7 +61,7 @@ mod wait;
 pub use api::{Api, ApiError};
 pub use cases::{Case, Finally};
 pub use control_plane::Write;
-pub use daemon::{Daemon, cpu_time_of};
+pub use daemon::{Daemon, cpu_time_of, status_kib};
 pub use dial::{Answer, Connection, Dial, Failure, Flow};
 pub use guest::{Guest, Uplink};
 pub use host::{Host, Output};

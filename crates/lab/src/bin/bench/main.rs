@@ -6,6 +6,7 @@ mod control_plane;
 mod direct;
 mod edge;
 mod entries;
+mod footprint;
 mod health;
 mod hostile;
 mod keepalived;

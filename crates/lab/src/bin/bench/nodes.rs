@@ -5,14 +5,16 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use moorlb_lab::stats::{Samples, Table, verdict};
-use moorlb_lab::{Daemon, Failure, KubeProxy, Lab, moment};
+use moorlb_lab::{Daemon, Failure, KubeProxy, Lab, moment, status_kib};
 
 use crate::Options;
+use crate::footprint::{Footprint, mib};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
 const TARGET_MS: f64 = 100.0;
-const TARGET_MEMORY_RATIO: f64 = 0.5;
+const TARGET_RSS_MIB: f64 = 12.0;
+const TARGET_IDLE_PERCENT: f64 = 0.2;
 /// How long one attempt waits, and so the most that a dropped packet adds to a figure.
 const ATTEMPT: Duration = Duration::from_millis(20);
 
@@ -21,7 +23,8 @@ pub(crate) fn run(options: &Options) {
     lab.start_moorlb();
     lab.pod("web-1", "web", lab.node(1)).port(9011).start();
     first_answers(&lab, if options.quick { 5 } else { 20 });
-    idle_cost(&lab, Duration::from_secs(if options.quick { 2 } else { 15 }));
+    idle_cost(&lab, Duration::from_secs(if options.quick { 10 } else { 30 }));
+    cold_start(&lab);
     reactions(&lab, if options.quick { 2 } else { 10 });
 }
 
@@ -108,24 +111,42 @@ fn reactions(lab: &Lab, rounds: u16) {
     print!("\n{table}");
 }
 
+/// The pod is on one node, so the other two probe their paths to it. Each figure is the worst node's.
 fn idle_cost(lab: &Lab, period: Duration) {
-    sleep(Duration::from_secs(2));
+    sleep(Duration::from_secs(5));
     let groups: [(&str, Vec<Daemon>); 3] = [
         ("MoorLB agent", lab.nodes().iter().map(|node| lab.agent(node)).collect()),
         ("kube-proxy (nftables)", lab.nodes().iter().map(|node| node.daemon("kube-proxy")).collect()),
         ("MoorLB controller", vec![lab.controller()]),
     ];
-    let cpu = |daemons: &[Daemon]| daemons.iter().map(Daemon::cpu_time).sum::<Duration>() / daemons.len() as u32;
-    let memory = |daemons: &[Daemon]| daemons.iter().map(|d| d.rss_kib() as f64 / 1024.0).collect::<Samples>().median();
-    let before = groups.each_ref().map(|(_, daemons)| cpu(daemons));
+    let before = groups.each_ref().map(|(_, daemons)| Vec::from_iter(daemons.iter().map(Daemon::cpu_time)));
     sleep(period);
 
-    let mut table = Table::new(&["idle process", "RSS MiB", "CPU, % of a core"]);
+    let mut table = Table::new(&["idle process", "RSS MiB", "of that, mapped files", "CPU, % of a core"]);
+    let mut figures = Vec::new();
     for ((name, daemons), before) in groups.iter().zip(before) {
-        let busy = cpu(daemons).saturating_sub(before).div_duration_f64(period) * 100.0;
-        table.row(&[name, &format!("{:.1}", memory(daemons)), &format!("{busy:.2}")]);
+        let used = daemons.iter().zip(before).map(|(daemon, before)| daemon.cpu_time() - before);
+        let busy = used.max().unwrap_or_default().div_duration_f64(period) * 100.0;
+        let [rss, files] = ["VmRSS", "RssFile"]
+            .map(|field| mib(daemons.iter().filter_map(|daemon| status_kib(daemon.pid(), field)).max().unwrap_or(0)));
+        table.row(&[name, &format!("{rss:.1}"), &format!("{files:.1}"), &format!("{busy:.2}")]);
+        figures.push((rss, busy));
     }
-    let ratio = memory(&groups[0].1) / memory(&groups[1].1);
-    let outcome = verdict(ratio <= TARGET_MEMORY_RATIO);
-    println!("{table}\nThe agent's RSS is {ratio:.2} of kube-proxy's. Target, {TARGET_MEMORY_RATIO}: {outcome}");
+    let (rss, busy) = figures[0];
+    println!("{table}\nThe agent's RSS within {TARGET_RSS_MIB} MiB: {}", verdict(rss <= TARGET_RSS_MIB));
+    println!("Its processor time within {TARGET_IDLE_PERCENT}%: {}", verdict(busy <= TARGET_IDLE_PERCENT));
+}
+
+fn cold_start(lab: &Lab) {
+    let node = lab.node(0);
+    lab.agent(node).stop();
+    assert!(lab.cleanup(node).success());
+    let dial = lab.client().dial((node.addresses().v4, 9100)).timeout(ATTEMPT);
+    let cold = Footprint::of_cold_start(&lab.agent(node), &dial);
+    println!(
+        "A cold agent answers after {:.2} s. Its pod peaks at {:.1} MiB, of which {:.1} are the kernel's.",
+        cold.seconds,
+        cold.total(),
+        cold.kernel
+    );
 }

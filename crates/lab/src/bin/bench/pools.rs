@@ -15,7 +15,7 @@ use crate::Options;
 use crate::keepalived::{self, VRRP};
 
 const PORT: u16 = 9012;
-const WORST_MS: f64 = 500.0;
+const WORST_MS: f64 = 200.0;
 const HANDOVER_MS: f64 = 50.0;
 const OURS: usize = 3;
 const NAMES: [&str; 5] = ["MoorLB, IPv4", "MoorLB, IPv6", "MoorLB, leased", keepalived::NAMES[0], keepalived::NAMES[1]];

@@ -5,7 +5,7 @@ mod large;
 use std::thread::sleep;
 use std::time::Duration;
 
-use moorlb_lab::stats::{Table, verdict};
+use moorlb_lab::stats::{Samples, Table, verdict};
 use moorlb_lab::{Lab, Value, equal, json, within};
 
 use crate::Options;
@@ -36,16 +36,17 @@ pub(crate) fn run(options: &Options) {
     lab.start_moorlb();
     let services = Services::start(&lab, |number| FIRST_PORT + number as u16);
 
-    let among_few = medians(&lab, &services, few, rounds);
+    let among_few = measure(&lab, &services, few, rounds);
     let beside_large = large::table(&lab, &services, options);
     become_kind(&lab, &services, &KINDS[0]);
-    let among_many = medians(&lab, &services, many, rounds);
+    let among_many = measure(&lab, &services, many, rounds);
 
-    println!("Three nodes. The median of {rounds} endpoint changes, in ms.\n");
+    println!("Three nodes. The median of {rounds} endpoint changes, and the worst, in ms.\n");
     let mut table = Table::new(&["", &format!("{few} Services"), &format!("{many} Services"), "ratio", "target", ""]);
     for (kind, (before, after)) in KINDS.iter().zip(among_few.into_iter().zip(among_many)) {
-        let ratio = after / before;
-        let [before, after, shown] = [before, after, ratio].map(|figure| format!("{figure:.2}"));
+        let ratio = after.median() / before.median();
+        let [before, after] = [before, after].map(|times| format!("{:.1} ({:.1})", times.median(), times.max()));
+        let shown = format!("{ratio:.2}");
         table.row(&[&kind.name, &before, &after, &shown, &TARGET_RATIO, &verdict(ratio <= TARGET_RATIO)]);
     }
     println!("{table}");
@@ -54,22 +55,18 @@ pub(crate) fn run(options: &Options) {
 }
 
 /// Grows the Services to `count`, and measures them as each kind.
-fn medians(lab: &Lab, services: &Services, count: usize, rounds: usize) -> Vec<f64> {
+fn measure(lab: &Lab, services: &Services, count: usize, rounds: usize) -> Vec<Samples> {
     services.create_slices(lab, count);
     services.create_services(lab, count);
-    let mut medians = Vec::new();
-    for (index, kind) in KINDS.iter().enumerate() {
+    let of_kind = |(index, kind): (usize, &Kind)| {
         if index == 0 {
             wait_until_settled(lab, count, kind);
         } else {
             become_kind(lab, services, kind);
         }
-        let target = services.frontend(lab, 0);
-        let median = services.changes(lab, lab.node(0), target, rounds, Duration::from_millis(200)).median();
-        eprintln!("{count} Services, {}: {median:.1} ms", kind.name);
-        medians.push(median);
-    }
-    medians
+        services.changes(lab, lab.node(0), services.frontend(lab, 0), rounds, Duration::from_millis(200))
+    };
+    KINDS.iter().enumerate().map(of_kind).collect()
 }
 
 fn become_kind(lab: &Lab, services: &Services, kind: &Kind) {

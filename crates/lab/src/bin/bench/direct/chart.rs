@@ -10,7 +10,7 @@ const LONGEST: f64 = 2.5;
 const COLOURS: [&str; 2] = ["#1f6fb2", "#e08a1e"];
 
 pub(super) fn draw(series: [&Costs; 2]) -> String {
-    let paths = Path::WITHOUT_TUNNEL.iter().copied().filter(|path| *path != Path::Bare);
+    let paths = Path::WITHOUT_TUNNEL.iter().copied().filter(|path| ![Path::Bare, Path::Passing].contains(path));
     let height = 70 + 44 * paths.clone().count();
     let mut lines = vec![
         format!(

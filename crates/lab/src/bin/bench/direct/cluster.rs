@@ -1,7 +1,8 @@
 //! One lab with every path in it.
 //!
 //! node1 and node2 run MoorLB, node3 and node4 run kube-proxy in its two modes, and node5 runs neither. MoorLB's pod is
-//! on node2 and kube-proxy's on node5, so that neither product pays for the other's rules.
+//! on node2 and kube-proxy's on node5, so that neither product pays for the other's rules. Every node has a CNI's
+//! masquerade rule, and so tracks connections.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -18,6 +19,8 @@ const TUNNEL_PORT: u16 = 9015;
 const GREETER_PORT: u16 = 9011;
 /// kube-proxy's Service has one address behind each of its nodes.
 const PROXIED: [Ipv4Addr; 2] = [Ipv4Addr::new(203, 0, 113, 3), Ipv4Addr::new(203, 0, 113, 4)];
+/// node1 holds them: the first for `direct`, the second for `nat`.
+const POOL: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 240), Ipv4Addr::new(192, 0, 2, 241)];
 const SLOW: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,10 +28,13 @@ pub(super) enum Path {
     Limit,
     Direct,
     Nat,
+    PoolDirect,
+    PoolNat,
     Nftables,
     Iptables,
     Klipper,
     Bare,
+    Passing,
     Tunnel,
 }
 
@@ -49,26 +55,31 @@ pub(super) struct Cluster {
 
 impl Path {
     /// In the order of their numbers.
-    pub(super) const ALL: [Self; 8] =
-        [Self::Limit, Self::Direct, Self::Nat, Self::Nftables, Self::Iptables, Self::Klipper, Self::Bare, Self::Tunnel];
+    pub(super) const ALL: [Self; 11] = [
+        Self::Limit, Self::Direct, Self::Nat, Self::PoolDirect, Self::PoolNat, Self::Nftables, Self::Iptables,
+        Self::Klipper, Self::Bare, Self::Passing, Self::Tunnel,
+    ];
     /// A node that uses the tunnel has routing rules, which make its other paths dearer too.
     pub(super) const WITHOUT_TUNNEL: &[Self] = Self::ALL.split_at(Self::Tunnel as usize).0;
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Limit => "entering at the pod's node (the limit)",
-            Self::Direct => "MoorLB direct",
+            Self::Direct => "MoorLB direct, node address",
+            Self::PoolDirect => "MoorLB direct, pool address",
+            Self::PoolNat => "MoorLB nat, pool address",
             Self::Tunnel => "MoorLB tunnel",
-            Self::Nat => "MoorLB nat",
+            Self::Nat => "MoorLB nat, node address",
             Self::Nftables => "kube-proxy, nftables",
             Self::Iptables => "kube-proxy, iptables",
             Self::Klipper => "klipper-style hop, then iptables",
-            Self::Bare => "routed to the pod, no Service",
+            Self::Bare => "no Service, by a node without MoorLB",
+            Self::Passing => "no Service, by a node with MoorLB",
         }
     }
 
     pub(super) fn keeps_client(self) -> bool {
-        matches!(self, Self::Limit | Self::Direct | Self::Tunnel | Self::Bare)
+        matches!(self, Self::Limit | Self::Direct | Self::PoolDirect | Self::Tunnel | Self::Bare | Self::Passing)
     }
 }
 
@@ -87,12 +98,13 @@ impl Cluster {
             service.annotate("moorlb.io/forwarding", mode).apply()
         };
         asking("nat", NAT_PORT);
+        let pooled = in_a_pool(&lab);
         let tunnel = paths.contains(&Path::Tunnel).then(|| (asking("tunnel", TUNNEL_PORT), "Forwarding is tunnel:"));
         let proxied = proxied(&lab, "proxied", DIRECT_PORT, SINK_PORT);
         klipper(&lab, &proxied);
         let via = |to: IpAddr, node: usize| format!("route add {to} via {}\n", lab.node(node).addresses().v4);
-        lab.client()
-            .ip(&[via(PROXIED[0].into(), 2), via(PROXIED[1].into(), 3), via(pods[1].addresses().v4, 4)].concat());
+        let routed = [PROXIED[0].into(), PROXIED[1].into(), pods[0].addresses().v4, pods[1].addresses().v4];
+        lab.client().ip(&routed.into_iter().zip([2, 3, 1, 4]).map(|(to, node)| via(to, node)).collect::<String>());
 
         // Otherwise each path would be slowed by what earlier rounds left behind.
         pods.iter().for_each(|pod| pod.sysctl("ipv4/tcp_max_tw_buckets", "0"));
@@ -107,6 +119,7 @@ impl Cluster {
             service.wait_for_addresses(2);
             service.wait_for_condition(words, |condition| condition.message.contains(words));
         }
+        pooled.iter().for_each(|service| drop(service.wait_until_ready()));
         let cluster = Self { pods, sinks, proxies, paths, lab };
         cluster.settle(9020);
         cluster
@@ -148,6 +161,9 @@ impl Cluster {
                 Path::Direct => (node(0, DIRECT_PORT), 0),
                 Path::Tunnel => (node(0, TUNNEL_PORT), 0),
                 Path::Nat => (node(0, NAT_PORT), 0),
+                Path::PoolDirect => ((POOL[0], DIRECT_PORT).into(), 0),
+                Path::PoolNat => ((POOL[1], DIRECT_PORT).into(), 0),
+                Path::Passing => ((self.pods[0].addresses().v4, SINK_PORT).into(), 0),
                 Path::Iptables => ((PROXIED[0], DIRECT_PORT).into(), 1),
                 Path::Nftables => ((PROXIED[1], DIRECT_PORT).into(), 1),
                 Path::Klipper => (node(2, DIRECT_PORT), 1),
@@ -183,6 +199,17 @@ fn ipv4(lab: &Lab, name: &str) -> ServiceBuilder {
 
 fn service(lab: &Lab, name: &str, app: &str, port: u16) -> ServiceBuilder {
     ipv4(lab, name).app(app).tcp(port, SINK_PORT).udp(port, SINK_PORT)
+}
+
+fn in_a_pool(lab: &Lab) -> [Service; 2] {
+    let spec = json!({"addresses": POOL, "nodeSelectors": [{"matchLabels": {"kubernetes.io/hostname": "node1"}}]});
+    lab.api().apply_value(&json!({
+        "apiVersion": "moorlb.io/v1beta1", "kind": "AddressPool", "metadata": {"name": "lan"}, "spec": spec,
+    }));
+    [("auto", POOL[0]), ("nat", POOL[1])].map(|(mode, address)| {
+        let service = service(lab, &format!("pool-{mode}"), "ours", DIRECT_PORT).spec(json!({"loadBalancerIP": address}));
+        service.annotate("moorlb.io/forwarding", mode).apply()
+    })
 }
 
 /// A Service as MetalLB would leave it: an address in its status, and kube-proxy forwards.

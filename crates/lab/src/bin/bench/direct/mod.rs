@@ -13,8 +13,10 @@ use self::cluster::{Cluster, Path, Route};
 use self::load::{Load, Meter};
 use crate::Options;
 
-const TARGET_OF_LIMIT: f64 = 1.15;
-const TARGET_OF_KUBE_PROXY: f64 = 0.90;
+const TARGET_OF_LIMIT: f64 = 1.07;
+const TARGET_PACKET_RATE: f64 = 0.92;
+const TARGET_NAT: f64 = 1.0;
+const TARGET_HOOKS: f64 = 1.02;
 const TARGET_GROWTH: f64 = 1.05;
 /// Of kube-proxy's, on a VXLAN pod network.
 const TUNNEL_TARGET_COST: f64 = 1.0;
@@ -36,17 +38,7 @@ pub(crate) fn run(options: &Options) {
     println!("Creating {crowd} Services and waiting for every proxy took {:.0?}.\n", start.elapsed());
     let many = Costs::measure(&cluster, crowd, rounds);
 
-    for costs in [&few, &many] {
-        let of_limit = costs.ratio(Path::Direct, Path::Limit);
-        let of_kube_proxy = costs.of_kube_proxy(Load::Connections, Path::Direct);
-        println!(
-            "At {}, a direct connection costs {of_limit:.3} of the limit (target {TARGET_OF_LIMIT}: {}) and \
-             {of_kube_proxy:.3} of kube-proxy's best mode (target {TARGET_OF_KUBE_PROXY}: {}).",
-            costs.services,
-            verdict(of_limit <= TARGET_OF_LIMIT),
-            verdict(of_kube_proxy <= TARGET_OF_KUBE_PROXY),
-        );
-    }
+    [&few, &many].into_iter().for_each(|costs| println!("{}", costs.targets()));
     // The machine's speed drifts between the two measurements; the path that knows no Service shows by how much.
     let growth = many.ratio(Path::Direct, Path::Bare) / few.ratio(Path::Direct, Path::Bare);
     let outcome = verdict(growth <= TARGET_GROWTH);
@@ -117,8 +109,32 @@ impl Costs {
 
     /// The median over the rounds.
     fn ratio_of(&self, load: Load, path: Path, base: Path) -> f64 {
+        self.ratios(load, path, base).median()
+    }
+
+    fn ratios(&self, load: Load, path: Path, base: Path) -> Samples {
         let [path, base] = [path, base].map(|path| &self.rounds[load as usize][path as usize]);
-        path.iter().zip(base).map(|(path, base)| path / base).collect::<Samples>().median()
+        path.iter().zip(base).map(|(path, base)| path / base).collect()
+    }
+
+    /// Each figure is the worse of a node address's and a pool address's.
+    fn targets(&self) -> Table {
+        let worst = |ratios: &[f64]| ratios.iter().copied().fold(0.0, f64::max);
+        let direct = |load| worst(&[Path::Direct, Path::PoolDirect].map(|path| self.ratio_of(load, path, Path::Limit)));
+        let nat = worst(&[Path::Nat, Path::PoolNat].map(|path| self.of_kube_proxy(Load::Connections, path)));
+        let (connection, rate) = (direct(Load::Connections), 1.0 / direct(Load::Packets));
+        let mut table = Table::new(&[&format!("Services: {}", self.services), "measured", "target", ""]);
+        let mut row = |what: &str, figure: f64, target: f64, met| {
+            table.row(&[&what, &format!("{figure:.3}"), &target, &verdict(met)]);
+        };
+        row("a direct connection, of the limit", connection, TARGET_OF_LIMIT, connection <= TARGET_OF_LIMIT);
+        row("direct packets/s, of the limit", rate, TARGET_PACKET_RATE, rate >= TARGET_PACKET_RATE);
+        row("a nat connection, of kube-proxy's best", nat, TARGET_NAT, nat <= TARGET_NAT);
+        for load in Load::ALL {
+            let hooks = self.ratio_of(load, Path::Passing, Path::Bare);
+            row(&format!("no Service's, with and without MoorLB: {load:?}"), hooks, TARGET_HOOKS, hooks < TARGET_HOOKS);
+        }
+        table
     }
 
     fn table(&self) -> Table {
@@ -126,11 +142,13 @@ impl Costs {
         let headings = [
             &title,
             "cost of a connection",
+            "90th percentile",
             "connections/s",
             "round trip µs",
             "download Gbit/s",
             "upload Gbit/s",
             "packets/s",
+            "of the limit's",
         ];
         let mut table = Table::new(&headings);
         for path in Path::ALL.into_iter().take(self.rounds[0].len()) {
@@ -138,11 +156,13 @@ impl Costs {
             table.row(&[
                 &path.name(),
                 &format!("{:.2}", self.ratio(path, Path::Limit)),
+                &format!("{:.2}", self.ratios(Load::Connections, path, Path::Limit).percentile(90.0)),
                 &format!("{:.0}", rate(Load::Connections)),
                 &format!("{:.1}", 1e6 / rate(Load::RoundTrips)),
                 &format!("{:.1}", rate(Load::Download) * 8e-9),
                 &format!("{:.1}", rate(Load::Upload) * 8e-9),
                 &format!("{:.0}", rate(Load::Packets)),
+                &format!("{:.2}", self.ratio_of(Load::Packets, Path::Limit, path)),
             ]);
         }
         table

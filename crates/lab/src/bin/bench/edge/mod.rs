@@ -19,8 +19,7 @@ use proxies::{Product, Proxy, Setup};
 
 const IDLE_CONNECTIONS: u64 = 10_000;
 const TARGET_READY_MS: f64 = 100.0;
-/// A difference smaller than the spread between runs counts as level.
-const LEVEL: f64 = 0.97;
+const TARGET_LEAD: f64 = 1.15;
 
 /// Each measure's samples for each product, in the order first recorded.
 #[derive(Default)]
@@ -129,7 +128,7 @@ impl Results {
             let lead = lead_over(Product::Nginx).min(lead_over(Product::HaProxy));
             let median = |values: &Vec<f64>| format!("{:.1}", Samples::from_iter(values.clone()).median());
             let [ours, nginx, haproxy] = samples.each_ref().map(median);
-            table.row(&[name, &ours, &nginx, &haproxy, &format!("{lead:.2}"), &verdict(lead >= LEVEL)]);
+            table.row(&[name, &ours, &nginx, &haproxy, &format!("{lead:.2}"), &verdict(lead >= TARGET_LEAD)]);
         }
         table
     }

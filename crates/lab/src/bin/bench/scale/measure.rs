@@ -5,26 +5,37 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use moorlb_lab::stats::Samples;
-use moorlb_lab::{Daemon, Host, equal, moment, within};
+use moorlb_lab::{Daemon, Host, equal, moment, status_kib, within};
 use socket2::{Domain, Socket, Type};
 
 use super::cluster::{Cluster, PORT};
 use crate::Options;
+use crate::footprint::{Footprint, mib};
 use crate::services::{DEADLINE, SETUP_DEADLINE};
 
 pub(super) struct Figures {
-    pub(super) creating: f64,
-    pub(super) addressing: f64,
-    pub(super) writes_each: f64,
+    pub(super) addressing: Addressing,
     pub(super) idle: Idle,
     pub(super) change: Samples,
     pub(super) proxy_change: Samples,
-    pub(super) cold: f64,
-    pub(super) proxy_cold: f64,
+    pub(super) cold: Footprint,
+    pub(super) proxy_cold: Footprint,
     pub(super) agent_mib: f64,
-    pub(super) kernel_mib: f64,
+    pub(super) agent_files_mib: f64,
     pub(super) controller_mib: f64,
+    pub(super) controller_peak_mib: f64,
     pub(super) proxy_mib: f64,
+}
+
+/// From starting the controller on Services that have no address, until all have one.
+pub(super) struct Addressing {
+    pub(super) services: f64,
+    pub(super) seconds: f64,
+    /// Processor seconds of the controller and of one agent, with its `nft`.
+    pub(super) own: f64,
+    /// Those of the API server and etcd.
+    pub(super) api: f64,
+    pub(super) writes: f64,
 }
 
 pub(super) struct Idle {
@@ -34,55 +45,70 @@ pub(super) struct Idle {
 
 /// Grows the cluster to `services`. Each contender is measured while the other is stopped: they share two cores.
 pub(super) fn at(cluster: &Cluster, services: usize, options: &Options) -> Figures {
-    let (lab, new) = (&cluster.lab, services - cluster.services.count());
+    let lab = &cluster.lab;
     let (node, agent) = (lab.node(0), lab.agent(lab.node(0)));
-    let status_writes = || lab.writes().iter().filter(|write| write.resource == "services").count();
     cluster.proxy.kill();
-    cluster.services.create_slices(lab, services);
-    let (writes_before, start) = (status_writes(), Instant::now());
-    cluster.services.create_services(lab, services);
-    let creating = start.elapsed().as_secs_f64();
-    let addressing = all_addressed(cluster, start);
-    let writes_each = (status_writes() - writes_before) as f64 / new as f64;
+    let addressing = grow(cluster, services);
     eprintln!("{services} Services have addresses");
 
     let idle = idle(cluster, options);
     let rounds = if options.quick { 20 } else { 100 };
     let change = cluster.services.changes(lab, node, cluster.frontend(0), rounds, Duration::from_millis(200));
-    let (agent_mib, controller_mib) = (mib(&agent), mib(&lab.controller()));
+    let memory = |daemon: &Daemon, field| mib(status_kib(daemon.pid(), field).expect("it runs"));
+    let [agent_mib, agent_files_mib] = ["VmRSS", "RssFile"].map(|field| memory(&agent, field));
+    let [controller_mib, controller_peak_mib] = ["VmRSS", "VmHWM"].map(|field| memory(&lab.controller(), field));
 
+    let dial = |from: &Host, target| from.dial(target).timeout(Duration::from_millis(20));
     agent.stop();
     assert!(lab.cleanup(node).success());
-    sleep(Duration::from_secs(2));
-    let kernel_before = kernel_mib();
-    let cold = cold_start(&agent, node, cluster.frontend(services - 1));
-    sleep(Duration::from_secs(2));
-    let kernel_mib = kernel_mib() - kernel_before;
+    let cold = Footprint::of_cold_start(&agent, &dial(node, cluster.frontend(services - 1)));
 
     let agents: Vec<_> = lab.nodes()[..3].iter().map(|node| lab.agent(node)).collect();
     lab.node(3).sh("iptables-legacy -t nat -F && iptables-legacy -t nat -X");
-    let proxy_cold = cold_start(&cluster.proxy, lab.node(3), cluster.cluster_ip(services - 1));
+    let proxy_cold = Footprint::of_cold_start(&cluster.proxy, &dial(lab.node(3), cluster.cluster_ip(services - 1)));
     agents.iter().for_each(Daemon::pause);
     // Longer than its least time between two syncs.
     let proxy_change =
         cluster.services.changes(lab, lab.node(3), cluster.cluster_ip(0), 5, Duration::from_millis(1200));
     agents.iter().for_each(Daemon::resume);
-    let proxy_mib = mib(&cluster.proxy);
+    let proxy_mib = memory(&cluster.proxy, "VmRSS");
     cluster.proxy.kill();
     Figures {
-        creating,
         addressing,
-        writes_each,
         idle,
         change,
         proxy_change,
         cold,
         proxy_cold,
         agent_mib,
-        kernel_mib,
+        agent_files_mib,
         controller_mib,
+        controller_peak_mib,
         proxy_mib,
     }
+}
+
+/// The controller is stopped while the Services are created, because the API server alone sets that pace.
+fn grow(cluster: &Cluster, up_to: usize) -> Addressing {
+    let (lab, services) = (&cluster.lab, (up_to - cluster.services.count()) as f64);
+    lab.controller().stop();
+    cluster.services.create_slices(lab, up_to);
+    cluster.services.create_services(lab, up_to);
+    let writes = || lab.writes().iter().filter(|write| write.resource == "services").count();
+    let api = || ["kube-apiserver", "etcd"].map(|name| lab.control().daemon(name).cpu_time()).iter().sum::<Duration>();
+    let agent = lab.agent(lab.node(0));
+    let (writes_before, api_before, agent_before, start) = (writes(), api(), agent.cpu_time(), Instant::now());
+    lab.controller().start();
+    let seconds = all_addressed(cluster, start);
+    let own = lab.controller().cpu_time() + agent.cpu_time() - agent_before;
+    let api = (api() - api_before).as_secs_f64();
+    Addressing { services, seconds, own: own.as_secs_f64(), api, writes: (writes() - writes_before) as f64 }
+}
+
+/// The controller's RSS in MiB, once it has planned with every node's report.
+pub(super) fn controller_mib(cluster: &Cluster) -> f64 {
+    cluster.lab.wait_until_writes_stop_within(SETUP_DEADLINE);
+    mib(cluster.lab.controller().rss_kib())
 }
 
 /// Seconds from `start`, to the second. Listing is dear, so it waits for the writes to dry up first.
@@ -108,14 +134,6 @@ pub(super) fn idle(cluster: &Cluster, options: &Options) -> Idle {
     sleep(period);
     let agent_percent = (agent.cpu_time() - cpu_before).as_secs_f64() / period.as_secs_f64() * 100.0;
     Idle { agent_percent, writes: (writes() - writes_before) as f64 }
-}
-
-/// Seconds from starting the process, on an empty kernel, until the last Service answers.
-fn cold_start(daemon: &Daemon, from: &Host, target: SocketAddr) -> f64 {
-    let (start, dial) = (Instant::now(), from.dial(target).timeout(Duration::from_millis(20)));
-    daemon.start();
-    moment(DEADLINE, "the last Service answers", || dial.fetch_tcp().is_ok());
-    start.elapsed().as_secs_f64()
 }
 
 /// How many addresses node3 held, and the seconds from cutting its cable until 500 of them accept connections again.
@@ -148,17 +166,4 @@ fn connect(target: SocketAddr) -> TcpStream {
     let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).expect("500 descriptors are free");
     socket.connect(&target.into()).ok();
     socket.into()
-}
-
-fn mib(daemon: &Daemon) -> f64 {
-    daemon.rss_kib() as f64 / 1024.0
-}
-
-/// The whole machine's, so only a difference means anything, and only on a quiet machine.
-fn kernel_mib() -> f64 {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kernels = meminfo
-        .lines()
-        .filter(|line| ["SUnreclaim:", "VmallocUsed:", "Percpu:"].iter().any(|name| line.starts_with(name)));
-    kernels.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).sum::<f64>() / 1024.0
 }
