@@ -8,6 +8,7 @@ pub mod firewall;
 pub mod host;
 pub mod l2;
 pub mod names;
+pub mod node_set;
 pub mod pool;
 pub mod reason;
 pub mod report;

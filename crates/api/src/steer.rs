@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::node_set::NodeSet;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SteerReport {
@@ -27,6 +29,20 @@ pub struct SteerReport {
     /// What clients have sent in through this node, for its busiest Services.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub traffic: Vec<ServiceTraffic>,
+}
+
+impl SteerReport {
+    pub fn node_sets(&mut self) -> impl Iterator<Item = &mut NodeSet> {
+        let reaches = self.links.iter_mut().flat_map(|link| [&mut link.ipv4, &mut link.ipv6]);
+        let direct = reaches.flat_map(|Reach { direct, tracked, stateful, filtered, unanswered, .. }| {
+            [direct, tracked, stateful, filtered, unanswered]
+        });
+        direct.chain(self.tunnel.iter_mut().flat_map(
+            |TunnelReport { working, no_fragments, narrow, unanswered, .. }| {
+                [working, no_fragments, narrow, unanswered]
+            },
+        ))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -67,25 +83,25 @@ pub struct Reach {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub routed_elsewhere: Option<IpAddr>,
     /// Direct return works.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub direct: BTreeSet<String>,
+    pub direct: NodeSet,
     /// Handshakes pass, but through a connection tracker.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub tracked: BTreeSet<String>,
+    pub tracked: NodeSet,
     /// A firewall drops connections of which it sees one direction.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub stateful: BTreeSet<String>,
+    pub stateful: NodeSet,
     /// Only packets with their sender's own source address get through.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub filtered: BTreeSet<String>,
+    pub filtered: NodeSet,
     /// No probe is answered.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub unanswered: BTreeSet<String>,
+    pub unanswered: NodeSet,
 }
 
 /// Only the nodes to which a Service needs the tunnel are probed.
@@ -105,21 +121,21 @@ pub struct TunnelReport {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<TunnelGap>,
     /// The tunnel to these nodes works.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub working: BTreeSet<String>,
+    pub working: NodeSet,
     /// A packet that must be fragmented to fit is lost.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub no_fragments: BTreeSet<String>,
+    pub no_fragments: NodeSet,
     /// Only small packets get through.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub narrow: BTreeSet<String>,
+    pub narrow: NodeSet,
     /// No probe is answered.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
-    pub unanswered: BTreeSet<String>,
+    pub unanswered: NodeSet,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

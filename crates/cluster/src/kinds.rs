@@ -1,13 +1,16 @@
 //! Where each kind of object goes in the snapshot, and what a change of one means.
 
 use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::ListParams;
 use kube::{Api, Resource, ResourceExt};
+use moorlb_api::node_set::SharedSets;
 use moorlb_api::report::NodeReportStatus;
+use moorlb_api::steer::SteerReport;
 use moorlb_api::{AddressPool, BgpPeer, Labels, NodeReport, names};
 use moorlb_plan::metallb::Translated;
 use moorlb_plan::model::{Changes, HostPortPod, Node, Peer, Pool, Service, Slice};
@@ -34,6 +37,11 @@ pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + Send + S
 
     fn key(name: Name) -> Self::Key {
         name.into()
+    }
+
+    /// A trimmed value still has the room of the whole object's lists and strings. Its copy has none to spare.
+    fn compact(value: Self::Value) -> Self::Value {
+        value.clone()
     }
 
     /// What takes the place of an object that has never been readable.
@@ -188,6 +196,13 @@ impl Kind for NodeReport {
 
     fn value(self) -> Option<NodeReportStatus> {
         self.status
+    }
+
+    fn compact(report: NodeReportStatus) -> NodeReportStatus {
+        static KNOWN: LazyLock<Mutex<SharedSets>> = LazyLock::new(Mutex::default);
+        let (mut report, mut known) = (report.clone(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+        report.steer.iter_mut().flat_map(SteerReport::node_sets).for_each(|set| known.share(set));
+        report
     }
 
     /// Traffic counters change no decision.

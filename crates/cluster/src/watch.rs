@@ -87,7 +87,7 @@ impl Watches {
         let updates = updates(&K::api(&self.cluster), K::selection(), move |name, decoded| {
             unreadables.note(&K::kind(&()), &name, decoded.as_ref());
             let mut entry = kinds::entry::<K>(name, decoded);
-            entry.value = entry.value.and_then(|value| project(&entry.key, value)).as_ref().map(compact);
+            entry.value = entry.value.and_then(|value| project(&entry.key, value)).map(K::compact);
             entry
         });
         self.tasks.spawn(forward::<K>(self.cluster.clone(), updates, self.sender.clone()));
@@ -237,9 +237,4 @@ impl Failures {
         }
         Ok(())
     }
-}
-
-/// A trimmed value still has the room of the whole object's lists and strings. Its copy has none to spare.
-fn compact<T: Clone>(value: &T) -> T {
-    value.clone()
 }

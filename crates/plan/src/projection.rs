@@ -1,6 +1,7 @@
 //! What an agent keeps of the cluster. The rest is most of a large cluster's bytes, and changes no plan of an agent's.
 
 use moorlb_api::bgp::RouteChecks;
+use moorlb_api::node_set::NodeSet;
 use moorlb_api::report::NodeReportStatus;
 
 use crate::model::{Service, Status};
@@ -30,10 +31,10 @@ pub fn of_another_nodes_report(mut report: NodeReportStatus) -> NodeReportStatus
     }
     if let Some(steer) = &mut report.steer {
         steer.traffic.clear();
-        steer.tunnel.iter_mut().for_each(|tunnel| tunnel.working.clear());
+        steer.tunnel.iter_mut().for_each(|tunnel| tunnel.working = NodeSet::default());
         for link in &mut steer.links {
-            link.ipv4.direct.clear();
-            link.ipv6.direct.clear();
+            link.ipv4.direct = NodeSet::default();
+            link.ipv6.direct = NodeSet::default();
         }
     }
     report

@@ -19,7 +19,10 @@ fn the_first_lease_follows_the_rules_and_a_report_with_the_verdicts() {
     let (reports, leases) = (simulation.times("report"), simulation.times("lease"));
     assert!(simulation.times("nft load")[0] < reports[0] && reports.last() < leases.first(), "{:?}", simulation.log);
     assert!(leases[0] < ms(1000));
-    assert_eq!(simulation.report().steer.as_ref().unwrap().links[0].ipv4.direct, ["b".to_owned()].into());
+    assert_eq!(
+        simulation.report().steer.as_ref().unwrap().links[0].ipv4.direct,
+        ["b".to_owned()].into_iter().collect()
+    );
 }
 
 #[test]

@@ -57,12 +57,15 @@ pub struct Observations {
 pub fn verdicts_in(report: &NodeReportStatus) -> Verdicts {
     let mut verdicts = Verdicts::new();
     for link in report.steer.iter().flat_map(|steer| &steer.links) {
-        for (family, node, verdict) in link_verdicts(link) {
-            verdicts.insert(PathId { link: link.name.clone(), family, node: node.to_owned() }, verdict);
+        for (family, nodes, verdict) in link_verdicts(link) {
+            let path = |node: &str| PathId { link: link.name.clone(), family, node: node.to_owned() };
+            verdicts.extend(nodes.iter().map(|node| (path(node), verdict)));
         }
     }
     let tunnels = report.steer.iter().flat_map(|steer| &steer.tunnel).flat_map(tunnel_verdicts);
-    verdicts.extend(tunnels.map(|(node, verdict)| (PathId::by_tunnel(node), verdict)));
+    for (nodes, verdict) in tunnels {
+        verdicts.extend(nodes.iter().map(|node| (PathId::by_tunnel(node), verdict)));
+    }
     verdicts
 }
 
@@ -198,7 +201,7 @@ impl Observations {
 
     fn describe_uplink(&self, link: &Link) -> Uplink {
         let routable = link.addresses.iter().filter(|own| is_routable(own));
-        let mut uplink = Uplink {
+        Uplink {
             name: link.name.clone(),
             mac: link.mac.map(|mac| mac.to_string()).unwrap_or_default(),
             port_macs: link.port_macs.iter().map(Mac::to_string).collect(),
@@ -208,24 +211,22 @@ impl Observations {
             preceded_by: self.preceding_programs.get(&link.index).cloned(),
             ipv4: self.describe_routes(link, Family::V4),
             ipv6: self.describe_routes(link, Family::V6),
-        };
-        for (path, verdict) in self.verdicts.iter().filter(|(path, _)| path.link == link.name) {
-            let reach = if path.family == Family::V4 { &mut uplink.ipv4 } else { &mut uplink.ipv6 };
-            let nodes = match verdict {
-                Verdict::Direct => &mut reach.direct,
-                Verdict::Tracked => &mut reach.tracked,
-                Verdict::Stateful => &mut reach.stateful,
-                Verdict::Filtered => &mut reach.filtered,
-                _ => &mut reach.unanswered,
-            };
-            nodes.insert(path.node.clone());
         }
-        uplink
     }
 
     fn describe_routes(&self, link: &Link, family: Family) -> Reach {
         let mut defaults = self.links.iter().filter(|other| other.default_for.contains(&family));
+        let with = |wanted| {
+            let paths = self.verdicts.iter().filter(|(path, _)| path.link == link.name && path.family == family);
+            paths.filter(|(_, verdict)| **verdict == wanted).map(|(path, _)| path.node.clone()).collect()
+        };
+        let [direct, tracked, stateful, filtered, unanswered] = Verdict::OF_DIRECT.map(with);
         Reach {
+            direct,
+            tracked,
+            stateful,
+            filtered,
+            unanswered,
             replies_here: defaults.all(|other| other.index == link.index),
             routed_elsewhere: self.routed_elsewhere.get(&(link.index, family)).copied(),
             ..Reach::default()

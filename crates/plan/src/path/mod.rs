@@ -176,7 +176,7 @@ impl<'a> Arrival<'a> {
         let silence = [(self.host, uplink), (other, neighbor)].into_iter().find_map(preceded);
         // Who asks for `direct` by name may know that the tracker translates none of the clients.
         let bears_trackers = self.policy.service.request.forwarding == Forwarding::Direct;
-        match (steering.verdict(uplink, self.family, other.id), self.limit) {
+        match (steering.verdict(uplink, self.family, other.name()), self.limit) {
             (Some(Verdict::Tracked), _) if !bears_trackers => Err(Obstacle::Tracked),
             (Some(Verdict::Stateful), _) => Err(Obstacle::Stateful),
             (Some(Verdict::Filtered), _) => Err(Obstacle::Filtered),
@@ -202,7 +202,7 @@ impl<'a> Arrival<'a> {
         let (steering, uplink) = self.uplink.ok()?;
         let (other, neighbor) = self.neighbor(uplink, target?).ok()?;
         let fails = |link: &&Uplink| {
-            let verdict = steering.verdict(link, self.family, other.id);
+            let verdict = steering.verdict(link, self.family, other.name());
             link.problem.is_some() || verdict.is_some_and(|verdict| verdict != Verdict::Direct)
         };
         let routes = neighbor.routes(self.family);

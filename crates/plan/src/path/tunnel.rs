@@ -37,7 +37,7 @@ impl<'a> Pair<'a> {
     }
 
     pub(crate) fn verdict(&self) -> Option<Verdict> {
-        self.near.0.steering.as_ref()?.tunnel_verdict(self.far.0.id)
+        self.near.0.steering.as_ref()?.tunnel_verdict(self.far.0.name())
     }
 
     /// What probes cannot see: whether such packets get from the tunnel to the pods, and their replies to the client.

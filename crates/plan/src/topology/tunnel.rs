@@ -1,5 +1,6 @@
 //! A node's end of the tunnel.
 
+use moorlb_api::node_set::NodeSet;
 use moorlb_api::steer::{TunnelGap, TunnelReport};
 use moorlb_net::Family;
 use moorlb_net::health::Verdict;
@@ -37,9 +38,7 @@ impl TunnelEnd {
     }
 }
 
-/// What a report says of each other node.
-pub(crate) fn tunnel_verdicts(report: &TunnelReport) -> impl Iterator<Item = (&str, Verdict)> {
-    let lists = [&report.working, &report.no_fragments, &report.narrow, &report.unanswered];
-    let lists = lists.into_iter().zip(Verdict::OF_TUNNEL);
-    lists.flat_map(|(nodes, verdict)| nodes.iter().map(move |node| (&**node, verdict)))
+/// The nodes that a report lists under each verdict.
+pub(crate) fn tunnel_verdicts(report: &TunnelReport) -> impl Iterator<Item = (&NodeSet, Verdict)> {
+    [&report.working, &report.no_fragments, &report.narrow, &report.unanswered].into_iter().zip(Verdict::OF_TUNNEL)
 }

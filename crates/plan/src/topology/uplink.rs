@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use moorlb_api::node_set::NodeSet;
 use moorlb_api::steer::{self as api, SteerReport, Unsteered};
 use moorlb_net::health::Verdict;
 use moorlb_net::{Family, Mac, NodeId, tunnel};
@@ -20,8 +21,8 @@ pub(crate) struct Steering {
     /// `None` from an agent that knows of no tunnel.
     pub(crate) tunnel: Option<TunnelEnd>,
     pub(crate) unsteered: Vec<Unsteered>,
-    /// Sorted by position in `uplinks`, family and node.
-    verdicts: Vec<((u8, Family, NodeId), Verdict)>,
+    /// By position in `uplinks` and family. No set is empty.
+    verdicts: Vec<((u8, Family), NodeSet, Verdict)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,33 +56,31 @@ impl Steering {
         let mut verdicts = Vec::new();
         for (position, link) in (0..TUNNEL_POSITION).zip(&report.links) {
             uplinks.extend(Uplink::parse(position, link));
-            let verdict = |(family, node, verdict)| ((position, family, NodeId::of(node)), verdict);
-            verdicts.extend(link_verdicts(link).map(verdict));
+            verdicts.extend(link_verdicts(link).map(|(family, nodes, verdict)| ((position, family), nodes, verdict)));
         }
-        let by_tunnel = |(node, verdict)| ((TUNNEL_POSITION, tunnel::FAMILY, NodeId::of(node)), verdict);
+        let by_tunnel = |(nodes, verdict)| ((TUNNEL_POSITION, tunnel::FAMILY), nodes, verdict);
         verdicts.extend(report.tunnel.iter().flat_map(tunnel_verdicts).map(by_tunnel));
-        verdicts.sort_by_key(|(path, _)| *path);
+        verdicts.retain(|(_, nodes, _)| !nodes.is_empty());
         Self {
             problem: report.problem.clone(),
             probes_off: report.probes_off,
             uplinks,
             tunnel: report.tunnel.as_ref().map(TunnelEnd::parse),
             unsteered: report.unsteered.clone(),
-            verdicts,
+            verdicts: verdicts.iter().map(|&(way, nodes, verdict)| (way, nodes.clone(), verdict)).collect(),
         }
     }
 
-    pub(crate) fn verdict(&self, uplink: &Uplink, family: Family, node: NodeId) -> Option<Verdict> {
-        self.verdict_on((uplink.position, family, node))
+    pub(crate) fn verdict(&self, uplink: &Uplink, family: Family, node: &str) -> Option<Verdict> {
+        self.verdict_on((uplink.position, family), node)
     }
 
-    pub(crate) fn tunnel_verdict(&self, node: NodeId) -> Option<Verdict> {
-        self.verdict_on((TUNNEL_POSITION, tunnel::FAMILY, node))
+    pub(crate) fn tunnel_verdict(&self, node: &str) -> Option<Verdict> {
+        self.verdict_on((TUNNEL_POSITION, tunnel::FAMILY), node)
     }
 
-    fn verdict_on(&self, path: (u8, Family, NodeId)) -> Option<Verdict> {
-        let position = self.verdicts.binary_search_by_key(&path, |(path, _)| *path).ok()?;
-        Some(self.verdicts[position].1)
+    fn verdict_on(&self, way: (u8, Family), node: &str) -> Option<Verdict> {
+        self.verdicts.iter().find(|(own, nodes, _)| *own == way && nodes.contains(node)).map(|(.., verdict)| *verdict)
     }
 
     /// Whether the two differ in their verdicts at most.
@@ -94,22 +93,17 @@ impl Steering {
 
     /// The nodes on which this has a verdict that `other` does not share.
     pub(crate) fn verdicts_unlike(&self, other: &Self) -> impl Iterator<Item = NodeId> {
-        let differing = self.verdicts.iter().filter(|(path, verdict)| other.verdict_on(*path) != Some(*verdict));
-        differing.map(|((_, _, node), _)| *node)
+        self.verdicts.iter().flat_map(move |(way, nodes, verdict)| {
+            nodes.iter().filter(move |node| other.verdict_on(*way, node) != Some(*verdict)).map(NodeId::of)
+        })
     }
 }
 
-/// What a reported link says of each other node.
-pub(crate) fn link_verdicts(link: &api::Uplink) -> impl Iterator<Item = (Family, &str, Verdict)> {
+/// The nodes that a reported link lists under each verdict.
+pub(crate) fn link_verdicts(link: &api::Uplink) -> impl Iterator<Item = (Family, &NodeSet, Verdict)> {
     [(Family::V4, &link.ipv4), (Family::V6, &link.ipv6)].into_iter().flat_map(|(family, reach)| {
-        let lists = [
-            (&reach.direct, Verdict::Direct),
-            (&reach.tracked, Verdict::Tracked),
-            (&reach.stateful, Verdict::Stateful),
-            (&reach.filtered, Verdict::Filtered),
-            (&reach.unanswered, Verdict::Unanswered),
-        ];
-        lists.into_iter().flat_map(move |(nodes, verdict)| nodes.iter().map(move |node| (family, &**node, verdict)))
+        let lists = [&reach.direct, &reach.tracked, &reach.stateful, &reach.filtered, &reach.unanswered];
+        lists.into_iter().zip(Verdict::OF_DIRECT).map(move |(nodes, verdict)| (family, nodes, verdict))
     })
 }
 
