@@ -18,6 +18,9 @@ use moorlb_net::{Candidacies, Candidate, Link, Mac, mix};
 pub(crate) const GATEWAY: Mac = Mac([2, 0, 0, 0, 0xff, 0xfe]);
 const GATEWAY_ADDRESS: [u8; 4] = [10, 0, 255, 254];
 
+/// From a holder's last heartbeat until its successor's announcement has arrived: 190 ms, and two frames' jitter.
+pub(crate) const FAILOVER: Duration = Duration::from_micros(190_500);
+
 pub(crate) fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }

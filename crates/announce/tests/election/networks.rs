@@ -7,7 +7,7 @@ use moorlb_announce::Time;
 use moorlb_announce::l2::neighbor::Body;
 use moorlb_net::Mac;
 
-use crate::lan::{Lan, floating, mac, ms, node_of};
+use crate::lan::{FAILOVER, Lan, floating, mac, ms, node_of};
 
 /// When the node sent ARP, or else NDP, from `since` on. Its kernel's replies count too.
 fn sent(lan: &Lan, node: usize, arp: bool, since: Time) -> Vec<Time> {
@@ -65,7 +65,7 @@ fn every_address_is_refreshed_in_both_forms() {
 }
 
 #[test]
-fn few_addresses_are_probed_and_fail_over_in_300_ms_on_under_15_packets_a_second() {
+fn few_addresses_are_probed_and_fail_over_in_time_on_under_15_packets_a_second() {
     for seed in 0..48 {
         let (nodes, addresses, drops_ping) = (2 + seed as usize % 3, [2, 6, 12, 24][seed as usize / 12], seed % 2 == 1);
         let mut lan = Lan::new(seed, nodes, addresses);
@@ -75,7 +75,7 @@ fn few_addresses_are_probed_and_fail_over_in_300_ms_on_under_15_packets_a_second
         let mut lan = held_by_first(lan);
         lan.run(ms(seed * 7));
         lan.power_off(0);
-        lan.run(ms(300));
+        lan.run(FAILOVER);
         assert!(lan.candidacies.keys().all(|address| lan.cache[address] != mac(0)), "seed {seed}");
         lan.run(ms(20_000));
         assert!(peak(&lan, Time::ZERO) < 15, "seed {seed}: {}", peak(&lan, Time::ZERO));
@@ -111,7 +111,7 @@ fn a_switch_that_answers_arp_delays_no_failover() {
         lan.run(ms(2000 + seed * 3));
         assert_eq!(lan.takeovers, [], "seed {seed}");
         lan.power_off(0);
-        lan.run(ms(300));
+        lan.run(FAILOVER);
         assert!((0..2).all(|number| lan.cache[&floating(number)] != mac(0)), "seed {seed}");
     }
 }
@@ -170,7 +170,7 @@ fn a_distant_node_and_earlier_stalls_do_not_slow_a_failover_between_near_ones() 
         lan.start(0);
         lan.run(ms(100));
         lan.power_off(0);
-        lan.run(ms(300));
+        lan.run(FAILOVER);
         assert_eq!(lan.cache[&floating(0)], mac(1), "seed {seed}");
     }
 }

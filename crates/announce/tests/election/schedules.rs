@@ -25,7 +25,7 @@ fn cluster(seed: u64) -> Lan {
 fn one_second_after_any_faults_each_address_has_one_holder_and_keeps_it() {
     for seed in seeds() {
         let mut lan = cluster(seed);
-        let count = lan.nodes.len();
+        let (count, mut longest_delay) = (lan.nodes.len(), ms(0));
         for _ in 0..1 + lan.dice.below(8) {
             let holder = lan.holders(floating(0)).first().copied().filter(|_| lan.dice.below(2) == 0);
             let node = holder.unwrap_or(lan.dice.below(count));
@@ -39,6 +39,7 @@ fn one_second_after_any_faults_each_address_has_one_holder_and_keeps_it() {
                 7 => lan.loss_percent = lan.dice.below(70),
                 _ => lan.jitter = ms(1 + lan.dice.below(200) as u64),
             }
+            longest_delay = longest_delay.max(lan.jitter);
             let span = lan.dice.below(600);
             lan.run(ms(span as u64));
         }
@@ -53,6 +54,8 @@ fn one_second_after_any_faults_each_address_has_one_holder_and_keeps_it() {
         }
         // A gateway that drops ping is asked by ARP, twice a second at most.
         lan.run(ms(if lan.drops_ping { 2000 } else { 1000 }));
+        // A node that died when it seemed far away gets its seven polls at 3/8 of that round trip.
+        lan.run((longest_delay * 2 * 3 / 8).saturating_sub(ms(20)) * 7);
         lan.takeovers.clear();
         for _ in 0..2 {
             for address in lan.candidacies.keys() {

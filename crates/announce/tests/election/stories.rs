@@ -5,7 +5,7 @@ use moorlb_announce::l2::election::Cause;
 use moorlb_announce::l2::neighbor::Message;
 use moorlb_net::Candidate;
 
-use crate::lan::{GATEWAY, Lan, floating, mac, ms, node_of, own_address};
+use crate::lan::{FAILOVER, GATEWAY, Lan, floating, mac, ms, node_of, own_address};
 
 #[test]
 fn a_lone_node_holds_everything_even_if_nobody_is_heard() {
@@ -16,13 +16,13 @@ fn a_lone_node_holds_everything_even_if_nobody_is_heard() {
 }
 
 #[test]
-fn the_first_standby_takes_over_within_300_ms_and_the_returning_node_takes_nothing_back() {
+fn the_first_standby_takes_over_within_the_bound_and_the_returning_node_takes_nothing_back() {
     for seed in 0..200 {
         let mut lan = Lan::new(seed, 2 + seed as usize % 4, 1).settled();
         lan.run(ms(seed));
         let (holder, before) = lan.holding(floating(0));
         lan.nodes[holder].side = 1;
-        lan.run(ms(300));
+        lan.run(FAILOVER);
         assert_eq!(lan.cache[&floating(0)], before.standbys[0], "seed {seed}");
 
         lan.nodes[holder].side = 0;
@@ -31,6 +31,22 @@ fn the_first_standby_takes_over_within_300_ms_and_the_returning_node_takes_nothi
         assert_eq!((mac(successor), lan.cache[&floating(0)]), (before.standbys[0], before.standbys[0]));
         assert_eq!((after.cause, after.predecessor), (Cause::HolderLost, Some(mac(holder))));
         assert_eq!(lan.takeovers.len(), 1, "seed {seed}: {:?} after {before:?}", lan.takeovers);
+    }
+}
+
+#[test]
+fn a_holder_that_is_silent_for_under_150_ms_keeps_its_address() {
+    for seed in 0..120 {
+        let mut lan = Lan::new(seed, 2 + seed as usize % 3, 1).settled();
+        lan.run(ms(seed));
+        let (holder, _) = lan.holding(floating(0));
+        lan.pause(holder);
+        lan.nodes[holder].side = 1;
+        lan.run(ms(149));
+        lan.nodes[holder].side = 0;
+        lan.start(holder);
+        lan.run(ms(1000));
+        assert_eq!(lan.takeovers, [], "seed {seed}");
     }
 }
 
@@ -195,7 +211,7 @@ fn addresses_spread_over_the_nodes_and_a_dead_nodes_over_its_standbys() {
     let held = |lan: &Lan, node| (0..300).filter(|number| lan.holders(floating(*number)) == [node]).count();
     assert!((0..3).all(|node| held(&lan, node) > 70));
     lan.power_off(0);
-    lan.run(ms(320));
+    lan.run(FAILOVER);
     assert!(held(&lan, 1) > 120 && held(&lan, 2) > 120 && held(&lan, 1) + held(&lan, 2) == 300);
 }
 
@@ -215,7 +231,7 @@ fn large_clusters_fail_over_as_fast_and_no_node_hears_a_hundred_packets_a_second
 
         let (holder, holding) = lan.holding(floating(0));
         lan.power_off(holder);
-        lan.run(ms(300));
+        lan.run(FAILOVER);
         assert_eq!(lan.cache[&floating(0)], holding.standbys[0]);
     }
 }

@@ -143,8 +143,8 @@ impl Election {
         self.claimants = self.peers.iter().filter(|(_, peer)| !peer.claims.is_empty()).map(|(mac, _)| *mac).collect();
         let kernels = self.claimants.iter().filter_map(|mac| self.peers.get(mac)?.kernel);
         self.pings.follow(kernels.collect(), self.nodes.len().saturating_sub(1));
-        // Whole heartbeats, and enough of them to keep the link's beacons under 50 a second.
-        self.out.beacon_millis = 100 * (self.claimants.len() + 1).div_ceil(5).clamp(3, 600) as u16;
+        // Long enough to keep the link's beacons under 30 a second.
+        self.out.beacon_millis = 100 * (self.claimants.len() + 1).div_ceil(3).clamp(3, 600) as u16;
         let mut claims: Vec<_> = self.addresses.iter().filter_map(|(address, state)| state.claim(*address)).collect();
         self.ranking.sort(&mut claims);
         if self.out.publish(claims) {

@@ -8,6 +8,8 @@ use std::time::Duration;
 use crate::{Time, millis};
 
 const SLOW_POLL_INTERVAL: Duration = millis(250);
+/// A timer fires so much late, which must not add up over the polls.
+const TIMER_SLACK: Duration = millis(2);
 const QUICK_POLLS: u8 = 25;
 /// Polls are counted, not timed, so this node's own pause condemns nobody. The last is not waited for.
 const POLLS_TO_GIVE_UP: u8 = 8;
@@ -90,13 +92,14 @@ impl HeartbeatMonitor {
 
     /// Returns whether this poll may use ARP or NDP.
     pub(super) fn poll(&mut self, now: Time, timing: Timing, evidence_at: Option<Time>) -> bool {
+        let due = self.poll_due(timing, evidence_at);
         let has_evidence = self.polls > 0 && self.has_evidence(now, timing, evidence_at);
         if self.polls == 0 {
             self.first_poll_at = now;
         }
         self.polls_with_evidence = self.polls_with_evidence.saturating_add(has_evidence.into());
         self.polls = self.polls.saturating_add(1);
-        self.last_poll_at = now;
+        self.last_poll_at = due.max(now.saturating_sub(TIMER_SLACK));
 
         let verdict_near = has_evidence && self.polls_with_evidence < POLLS_WITH_EVIDENCE;
         let is_overdue = verdict_near || now >= self.last_arp_at + SLOW_ARP_INTERVAL;

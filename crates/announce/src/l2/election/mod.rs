@@ -47,7 +47,8 @@ use super::neighbor::Message;
 use crate::health::PingSurvey;
 use crate::{Time, millis};
 
-const HEARTBEAT: Duration = millis(100);
+/// What the polls leave of a failover's 200 ms. Fewer polls would take a short freeze for death.
+const HEARTBEAT: Duration = millis(40);
 /// After a restart, time to learn of a successor before announcing.
 const LISTEN_FIRST: Duration = millis(600);
 /// Time to learn the others' claims, or a node that joins would probe for every address in use.

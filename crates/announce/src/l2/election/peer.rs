@@ -16,8 +16,11 @@ use crate::{Time, millis};
 const REQUEST_INTERVAL: Duration = millis(30);
 /// Polls come four to a timeout, so the seven of a verdict take well over two round trips.
 const SHORTEST_TIMEOUT: Duration = millis(80);
+/// Until a frame tells the interval.
+const FIRST_BEACON: Duration = millis(100);
 /// Until the round trip is known.
 const FIRST_TIMEOUT: Duration = millis(240);
+const MEASURE_IN_DOUBT: Duration = millis(100);
 const MEASURE_AS_STANDBY: Duration = millis(500);
 /// Times the number of nodes, so that a holder is asked ten times a second at most.
 const MEASURE_PER_NODE: Duration = millis(100);
@@ -64,14 +67,14 @@ impl Peer {
             revision: None,
             pages: BTreeMap::new(),
             next_request: Time::ZERO,
-            beacon: HEARTBEAT,
+            beacon: FIRST_BEACON,
         }
     }
 
     /// Asking is cheap, so one missed frame is enough. Distance delays each frame alike, so it only slows the polls.
     pub(super) fn timing(&self) -> Timing {
         Timing {
-            timeout: if self.names_us_standby { HEARTBEAT + millis(25) } else { self.beacon + millis(50) },
+            timeout: if self.names_us_standby { HEARTBEAT + millis(10) } else { self.beacon + millis(50) },
             poll_interval: self.round_trip.timeout(SHORTEST_TIMEOUT).unwrap_or(FIRST_TIMEOUT) / 4,
         }
     }
@@ -83,7 +86,9 @@ impl Peer {
     /// A challenge that measures the round trip, if that is due among so many `nodes`; else 0.
     pub(super) fn measure_if_due(&mut self, nodes: usize, now: Time) -> u64 {
         let pause = match self.names_us_standby {
-            _ if self.round_trip.estimate().is_none() || self.round_trip.is_in_doubt(SHORTEST_TIMEOUT) => HEARTBEAT,
+            _ if self.round_trip.estimate().is_none() || self.round_trip.is_in_doubt(SHORTEST_TIMEOUT) => {
+                MEASURE_IN_DOUBT
+            }
             true => MEASURE_AS_STANDBY,
             false => MEASURE_AT_LEAST.max(MEASURE_PER_NODE * nodes as u32),
         };

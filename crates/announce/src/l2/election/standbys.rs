@@ -11,8 +11,10 @@ use super::outbox::Outbox;
 
 const STANDBYS: usize = 2;
 /// Both in heartbeats since the standby was last heard.
-const ASK_AFTER: u8 = 3;
-const ABSENT_AFTER: u8 = 8;
+const ASK_AFTER: u8 = 8;
+const ABSENT_AFTER: u8 = 20;
+/// In heartbeats. A switch floods what is sent to a node that is gone.
+const POLL_SKIPPED_EVERY: u8 = 3;
 
 #[derive(Debug, Default)]
 pub(super) struct Standbys {
@@ -21,6 +23,7 @@ pub(super) struct Standbys {
     /// Passed over for being absent or unfit, and polled in turn to learn when that ends.
     skipped: BTreeSet<Mac>,
     last_polled: Mac,
+    since_polled: u8,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +83,7 @@ impl Standbys {
         self.unanswered.remove(&mac).is_some_and(|count| count >= ABSENT_AFTER)
     }
 
-    /// Sends one heartbeat to each standby and one to a skipped node. Returns whether a standby has become absent.
+    /// Sends one heartbeat to each standby and at times to a skipped node. Returns whether a standby has become absent.
     pub(super) fn send_heartbeats(&mut self, out: &mut Outbox) -> bool {
         let mut lost = false;
         for mac in &self.active {
@@ -89,8 +92,9 @@ impl Standbys {
             out.hello(*mac, *unanswered >= ASK_AFTER);
             lost |= *unanswered >= ABSENT_AFTER;
         }
+        self.since_polled = (self.since_polled + 1) % POLL_SKIPPED_EVERY;
         let after_last = self.skipped.range((Bound::Excluded(self.last_polled), Bound::Unbounded));
-        if let Some(mac) = after_last.chain(&self.skipped).next() {
+        if let Some(mac) = after_last.chain(&self.skipped).next().filter(|_| self.since_polled == 0) {
             self.last_polled = *mac;
             out.hello(*mac, true);
         }
