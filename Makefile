@@ -65,7 +65,7 @@ bench: setup ## Run every benchmark; BENCH="nodes --quick" narrows them
 chaos: setup ## Break a cluster for 30 minutes; CHAOS="--seed 7 --minutes 5" repeats or shortens a run
 	cargo build --locked --workspace --release
 	$(WHY_ROOT)
-	$(SUDO) $(OUT)/release/chaos $(CHAOS)
+	released=$$(scripts/build-release.sh) && $(SUDO) $(OUT)/release/chaos --upgrade-from "$$released" $(CHAOS)
 
 image: release-build ## Write target/moorlb-image.tar and, for k3d, target/moorlb-edge-image.tar
 	$(PACKAGE) images $(PACKED)/release/moorlb $(PACKED)

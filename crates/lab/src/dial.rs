@@ -92,11 +92,16 @@ impl Dial {
         self.udp()?.ask()
     }
 
-    pub fn tcp(&self) -> Result<Connection, Failure> {
+    /// Only the handshake, for a server that is not the lab's.
+    pub fn connect(&self) -> Result<TcpStream, Failure> {
         let socket = self.socket(Type::STREAM)?;
         socket.set_tcp_nodelay(true)?;
         socket.connect_timeout(&self.target.into(), self.timeout)?;
-        let stream = TcpStream::from(socket);
+        Ok(socket.into())
+    }
+
+    pub fn tcp(&self) -> Result<Connection, Failure> {
+        let stream = self.connect()?;
         let mut greeting = Vec::new();
         // The server says nothing more until we do, so the buffer holds nothing else.
         if BufReader::new(&stream).read_until(b'\n', &mut greeting)? == 0 {

@@ -72,6 +72,10 @@ impl Lan {
         &self.switch
     }
 
+    pub fn contains(&self, address: IpAddr) -> bool {
+        [ipnet::IpNet::V4(self.v4), self.v6.into()].iter().any(|prefix| prefix.contains(&address))
+    }
+
     /// The addresses of host `number`: `a.b.c.NUMBER` and `prefix::1:NUMBER`, with the same digits in both.
     pub fn addresses(&self, number: u8) -> Addresses {
         Addresses {

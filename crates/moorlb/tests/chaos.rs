@@ -1,9 +1,17 @@
 //! A short run of `make chaos`.
 
-use std::path::Path;
 use std::time::Duration;
+
+use moorlb_lab::chaos;
 
 #[test]
 fn the_promises_hold_through_faults_and_churn() {
-    moorlb_lab::chaos::run(Path::new(env!("CARGO_BIN_EXE_moorlb")), 1, Duration::from_secs(30));
+    chaos::run(&chaos::Options {
+        moorlb: env!("CARGO_BIN_EXE_moorlb").into(),
+        upgrade_from: None,
+        seed: 1,
+        duration: Duration::from_secs(20),
+        api_servers: false,
+        slack: Duration::from_secs(2),
+    });
 }

@@ -5,21 +5,26 @@ use std::collections::BTreeMap;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::POD_PORT;
 use super::faults::NODES;
+use super::{POD_PORT, Scene};
 use crate::{Lab, Pod, Service, Value, json};
 
 const SERVICES: u16 = 8;
 /// The lab never reuses a pod's address, and a node has 253.
-const MOST_PODS: usize = 240;
+const MOST_PODS: usize = 200;
+
+/// By number, each with its port.
+type Services = BTreeMap<u16, (Service, u16)>;
 
 pub(super) struct Churn<'a> {
     lab: &'a Lab,
-    /// By number, each with its port.
-    services: BTreeMap<u16, (Service, u16)>,
+    services: Services,
     pods: Vec<Pod>,
     pods_started: usize,
     pool: &'static str,
+    wavering: &'a Pod,
+    /// The Services and the pool that etcd is going to return to. Pods do not change meanwhile.
+    backup: Option<(Services, &'static str)>,
 }
 
 /// The higher `cut`, the more of its first addresses the pool lacks.
@@ -29,8 +34,25 @@ pub(super) fn pool(name: &str, cut: u8) -> Value {
 }
 
 impl<'a> Churn<'a> {
-    pub(super) fn new(lab: &'a Lab) -> Self {
-        Self { lab, services: BTreeMap::new(), pods: Vec::new(), pods_started: 0, pool: "lan" }
+    pub(super) fn new(Scene { lab, wavering, .. }: &'a Scene) -> Self {
+        Self { lab, services: Services::new(), pods: Vec::new(), pods_started: 0, pool: "lan", wavering, backup: None }
+    }
+
+    pub(super) fn note_backup(&mut self) {
+        self.backup = Some((self.services.clone(), self.pool));
+    }
+
+    pub(super) fn rewind(&mut self) {
+        if let Some(backup) = self.backup.take() {
+            (self.services, self.pool) = backup;
+        }
+    }
+
+    /// Leaves the cluster as it found it.
+    pub(super) fn clear(&mut self) {
+        self.services.values().for_each(|(service, _)| service.delete());
+        self.pods.iter().for_each(Pod::delete);
+        self.replace_pool("lan", 0);
     }
 
     /// Makes one change and says which.
@@ -44,6 +66,12 @@ impl<'a> Churn<'a> {
                 format!("delete churn-{number}")
             }
             6 => self.edit_pool(random),
+            _ if self.backup.is_some() => self.apply_service(number, random),
+            7 => {
+                let ready = random.random();
+                self.wavering.set_ready(ready);
+                format!("pod wavering ready: {ready}")
+            }
             _ => self.change_pod(random),
         }
     }
@@ -61,20 +89,25 @@ impl<'a> Churn<'a> {
         format!("apply churn-{number} on port {port}")
     }
 
-    /// A renamed pool is created before the old one goes, so the two overlap for a moment.
     fn edit_pool(&mut self, random: &mut StdRng) -> String {
         let (name, cut) = (if random.random() { "lan" } else { "renamed" }, random.random_range(0..8));
+        self.replace_pool(name, cut);
+        format!("pool {name} without its first {cut} addresses")
+    }
+
+    /// A renamed pool is created before the old one goes, so the two overlap for a moment.
+    fn replace_pool(&mut self, name: &'static str, cut: u8) {
         self.lab.api().apply_value(&pool(name, cut));
         if name != self.pool {
             self.lab.api().delete("AddressPool", std::mem::replace(&mut self.pool, name));
         }
-        format!("pool {name} without its first {cut} addresses")
     }
 
     fn change_pod(&mut self, random: &mut StdRng) -> String {
         if self.pods.len() < 3 && self.pods_started < MOST_PODS {
             self.pods_started += 1;
-            let (name, node) = (format!("web-{}", self.pods_started), self.lab.node(random.random_range(0..NODES)));
+            let name = format!("web-{:08x}", random.random::<u32>());
+            let node = self.lab.node(random.random_range(0..NODES));
             self.pods.push(self.lab.pod(&name, "web", node).port(POD_PORT).start());
             return format!("start pod {name} on {}", node.name());
         }
@@ -90,7 +123,7 @@ impl<'a> Churn<'a> {
     }
 
     /// The Services that remain, each with its port.
-    pub(super) fn finish(&self) -> Vec<(Service, u16)> {
+    pub(super) fn services(&self) -> Vec<(Service, u16)> {
         self.services.values().cloned().collect()
     }
 }

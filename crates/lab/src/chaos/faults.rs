@@ -1,15 +1,19 @@
 //! The things that go wrong, and how each ends.
 
 use std::fs;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rand::RngExt;
 use rand::rngs::StdRng;
 
 use super::Scene;
-use crate::{Daemon, Lab, Must};
+use super::budget::Entry;
+use crate::{Daemon, Lab, Must, lock};
 
 pub(super) const NODES: usize = 3;
+/// The first nodes, which may also run API servers.
+pub(super) const SERVERS: usize = 2;
 
 pub(super) type Undo<'a> = Box<dyn FnOnce() + 'a>;
 
@@ -36,6 +40,14 @@ pub(super) enum Fault {
     StopApi,
     /// With the API server paused, so that its watches find their revisions gone.
     CompactEtcd,
+    /// It begins with the backup.
+    RestoreEtcd,
+    KillRouter,
+    KillDhcpServer,
+    KillApiServer(usize),
+    KillControlPlane(usize),
+    UpgradeAgent(usize),
+    UpgradeController(usize),
 }
 
 /// Mostly short. A long run also has faults that outlast the Leases and the standbys' timeouts.
@@ -59,32 +71,73 @@ impl Fault {
             Self::Partition(node),
             Self::DropPackets { percent: random.random_range(5..50) },
             Self::FlushRuleset(node),
-            // Rarer, since the API server takes seconds to return.
-            if random.random_ratio(1, 3) { Self::StopApi } else { Self::CutLink(node) },
+            // Rarer, since an API server takes seconds to return.
+            [Self::StopApi, Self::RestoreEtcd, Self::KillApiServer(node % SERVERS), Self::CutLink(node)]
+                [random.random_range(0..4)],
             Self::CompactEtcd,
+            if random.random() { Self::KillRouter } else { Self::KillDhcpServer },
+            Self::KillControlPlane(node % SERVERS),
         ];
         all[random.random_range(0..all.len())]
     }
 
-    /// Two faults of one process, cable or switch would undo each other.
+    pub(super) fn upgrades() -> Vec<Self> {
+        (0..NODES).map(Self::UpgradeAgent).chain((0..2).map(Self::UpgradeController)).collect()
+    }
+
+    pub(super) fn needs_this_release(self) -> bool {
+        self.needs_servers() || matches!(self, Self::KillDhcpServer | Self::RestoreEtcd)
+    }
+
+    pub(super) fn needs_servers(self) -> bool {
+        matches!(self, Self::KillApiServer(_) | Self::KillControlPlane(_))
+    }
+
+    /// Two faults of one process, cable or switch would undo each other. And some wait for every API server.
     pub(super) fn clashes_with(self, other: Self) -> bool {
+        let awaits_servers = |fault| matches!(fault, Self::KillApiServer(_) | Self::RestoreEtcd);
+        let hinders_servers = |fault: Self| awaits_servers(fault) || fault.is_of_the_network();
         self.victim() == other.victim()
+            || (self.needs_servers() && hinders_servers(other))
+            || [(self, other), (other, self)].iter().any(|(one, two)| awaits_servers(*one) && hinders_servers(*two))
+    }
+
+    /// An agent without its files does nothing until it reaches the API server, so it counts as absent for that long.
+    pub(super) fn outlasts(self, other: Self) -> bool {
+        matches!(self, Self::DamageState { .. }) && (other.is_of_the_network() || other.victim().0 == "api")
+    }
+
+    fn is_of_the_network(self) -> bool {
+        matches!(self.victim().0, "cable" | "switch")
+    }
+
+    /// Whether it takes away a process that reacts to other faults.
+    pub(super) fn stops_reactions_for(self, entry: Entry) -> bool {
+        self.victim().0 == if entry == Entry::Server { "control plane" } else { "agent" }
     }
 
     fn victim(self) -> (&'static str, usize) {
         match self {
             Self::KillAgent(node) | Self::PauseAgent(node) | Self::DamageState { node, .. } => ("agent", node),
+            Self::UpgradeAgent(node) => ("agent", node),
             Self::KillController => ("controller", 1),
-            Self::PauseController(index) => ("controller", index),
+            Self::PauseController(index) | Self::UpgradeController(index) => ("controller", index),
             Self::CutLink(node) | Self::FlapLink(node) => ("cable", node),
             Self::Partition(_) | Self::DropPackets { .. } => ("switch", 0),
             Self::FlushRuleset(node) => ("ruleset", node),
-            Self::StopApi | Self::CompactEtcd => ("api", 0),
+            Self::StopApi | Self::CompactEtcd | Self::RestoreEtcd => ("api", 0),
+            Self::KillRouter => ("router", 0),
+            Self::KillDhcpServer => ("dhcp", 0),
+            Self::KillApiServer(_) => ("server", 0),
+            Self::KillControlPlane(node) => ("control plane", node),
         }
     }
 
-    pub(super) fn stops_the_api(self) -> bool {
-        self == Self::StopApi
+    /// A server that has been cut off from etcd is no standby until it has noticed the end of that.
+    pub(super) fn prepare(self, scene: &Scene) {
+        if self.needs_servers() {
+            scene.lab.nodes()[..SERVERS].iter().for_each(|node| node.wait_for_api_server());
+        }
     }
 
     pub(super) fn inflict(self, scene: &Scene) -> Undo<'_> {
@@ -135,6 +188,25 @@ impl Fault {
                 resume();
                 Box::new(|| {})
             }
+            Self::RestoreEtcd => {
+                lab.back_up_etcd();
+                Box::new(|| restore_etcd(scene))
+            }
+            Self::KillRouter => {
+                lock(&scene.router).crash();
+                Box::new(|| lock(&scene.router).recover())
+            }
+            Self::KillDhcpServer => kill(lab.router().daemon("dhcp")),
+            Self::KillApiServer(node) => {
+                let start = kill(lab.node(node).daemon("kube-apiserver"));
+                Box::new(move || {
+                    start();
+                    lab.node(node).wait_for_api_server();
+                })
+            }
+            Self::KillControlPlane(node) => kill(lab.node(node).daemon("control-plane")),
+            Self::UpgradeAgent(node) => stop(agent(node)),
+            Self::UpgradeController(index) => stop(scene.controllers[index].clone()),
         }
     }
 }
@@ -145,16 +217,32 @@ fn kill<'a>(daemon: Daemon) -> Undo<'a> {
     Box::new(move || daemon.start())
 }
 
+fn stop<'a>(daemon: Daemon) -> Undo<'a> {
+    daemon.stop();
+    Box::new(move || daemon.start())
+}
+
 fn pause<'a>(daemon: Daemon) -> Undo<'a> {
     daemon.pause();
     Box::new(move || daemon.resume())
 }
 
-fn filter<'a>(lab: &'a Lab, rule: &str) -> Undo<'a> {
+pub(super) fn filter<'a>(lab: &'a Lab, rule: &str) -> Undo<'a> {
     let switch = lab.lan().switch();
     switch
         .nft(&format!("table bridge chaos {{\nchain forward {{\ntype filter hook forward priority 0\n{rule}\n}}\n}}"));
     Box::new(|| drop(switch.nft("delete table bridge chaos")))
+}
+
+/// Every API server must start anew, or its caches would be ahead of etcd.
+fn restore_etcd(scene: &Scene) {
+    let servers = &scene.lab.nodes()[..if scene.has_servers() { SERVERS } else { 0 }];
+    scene.restores.fetch_add(1, SeqCst);
+    let starts = Vec::from_iter(servers.iter().map(|node| kill(node.daemon("kube-apiserver"))));
+    scene.lab.restore_etcd();
+    starts.into_iter().for_each(|start| start());
+    servers.iter().for_each(|node| node.wait_for_api_server());
+    scene.restores.fetch_add(1, SeqCst);
 }
 
 /// Through the JSON gateway of the lab's own etcd, on the control plane's loopback.

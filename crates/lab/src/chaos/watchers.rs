@@ -1,8 +1,8 @@
-//! What must hold at every moment, and the steady traffic. Each runs in a thread of its own.
+//! What must hold at every moment. Each check runs in a thread of its own.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::thread::{Scope, ScopedJoinHandle, sleep};
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub(super) fn start<'scope>(
     running: &'scope AtomicBool,
 ) -> Vec<ScopedJoinHandle<'scope, ()>> {
     let lab = &scene.lab;
-    let (open, guarded) = (frontends(&scene.open), frontends(&scene.guarded));
+    let guarded = frontends(&scene.guarded);
     let hosts: Vec<_> =
         lab.nodes().iter().flat_map(|node| node.addresses().both()).map(|ip| (ip, HOST_PORT).into()).collect();
     let each = move |targets: Vec<SocketAddr>| {
@@ -27,14 +27,6 @@ pub(super) fn start<'scope>(
         running.inspect(|_| sleep(Duration::from_millis(20)))
     };
     vec![
-        scope.spawn(move || {
-            let (mut tried, mut answered) = (0, 0);
-            for target in each(open) {
-                tried += 2;
-                answered += servers(lab.client(), target).len();
-            }
-            println!("traffic: {answered} of {tried} requests were answered");
-        }),
         scope.spawn(move || {
             for target in each(guarded) {
                 assert_eq!(servers(lab.outside(), target), [""; 0], "a barred client got in at {target}");
@@ -50,9 +42,19 @@ pub(super) fn start<'scope>(
             }
         }),
         scope.spawn(move || {
-            let mut given = HashMap::new();
+            let (mut given, mut restores) = (HashMap::new(), 0);
             while running.load(Relaxed) {
-                check_addresses(lab, &mut given);
+                let before = scene.restores.load(SeqCst);
+                let list = lab.api().request("GET", "/api/v1/namespaces/default/services", None);
+                // A Service that was waiting at the time of the backup waits again.
+                if std::mem::replace(&mut restores, before) != before {
+                    given.retain(|(name, ..): &(String, _, _), _| !name.starts_with("churn-"));
+                }
+                if let Some(list) =
+                    list.ok().filter(|_| before.is_multiple_of(2) && scene.restores.load(SeqCst) == before)
+                {
+                    check_addresses(lab, &list, &mut given);
+                }
                 sleep(Duration::from_millis(250));
             }
         }),
@@ -69,9 +71,8 @@ fn servers(from: &Host, target: SocketAddr) -> Vec<String> {
     [dial.fetch_tcp(), dial.fetch_udp()].into_iter().flatten().map(|answer| answer.server).collect()
 }
 
-/// `given` has each Service's pool address of each family, by UID.
-fn check_addresses(lab: &Lab, given: &mut HashMap<(String, bool), IpAddr>) {
-    let Ok(list) = lab.api().request("GET", "/api/v1/namespaces/default/services", None) else { return };
+/// `given` has each Service's pool address of each family, by name and UID.
+fn check_addresses(lab: &Lab, list: &Value, given: &mut HashMap<(String, String, bool), IpAddr>) {
     let is_node = |ip: IpAddr| lab.nodes().iter().any(|node| node.addresses().both().contains(&ip));
     let mut holders = HashMap::new();
     for service in items(&list["items"]) {
@@ -86,10 +87,10 @@ fn check_addresses(lab: &Lab, given: &mut HashMap<(String, bool), IpAddr>) {
                 assert_eq!(holders.insert((*ip, port.clone()), name), None, "{ip} {port} is also given to {name}");
             }
             if !is_node(*ip) {
-                given.entry((uid.to_owned(), ip.is_ipv4())).or_insert(*ip);
+                given.entry((name.to_owned(), uid.to_owned(), ip.is_ipv4())).or_insert(*ip);
             }
         }
-        for had in [true, false].iter().filter_map(|v4| given.get(&(uid.to_owned(), *v4))) {
+        for had in [true, false].iter().filter_map(|v4| given.get(&(name.to_owned(), uid.to_owned(), *v4))) {
             assert!(addresses.iter().any(|(ip, _)| ip == had), "{name} had {had} and now has {addresses:?}");
         }
     }

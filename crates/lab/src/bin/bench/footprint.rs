@@ -56,7 +56,8 @@ pub(crate) fn mib(kib: u64) -> f64 {
 fn family_kib(pid: u32) -> u64 {
     let program = |pid: u32| fs::read_link(format!("/proc/{pid}/exe")).ok();
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    let children: String =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
     let children = children.split_whitespace().filter_map(|child| child.parse().ok());
     let family = children.filter(|child| program(*child) != program(pid)).chain([pid]);
     family.filter_map(|pid| status_kib(pid, "VmRSS")).sum()

@@ -56,8 +56,17 @@ pub(super) struct Cluster {
 impl Path {
     /// In the order of their numbers.
     pub(super) const ALL: [Self; 11] = [
-        Self::Limit, Self::Direct, Self::Nat, Self::PoolDirect, Self::PoolNat, Self::Nftables, Self::Iptables,
-        Self::Klipper, Self::Bare, Self::Passing, Self::Tunnel,
+        Self::Limit,
+        Self::Direct,
+        Self::Nat,
+        Self::PoolDirect,
+        Self::PoolNat,
+        Self::Nftables,
+        Self::Iptables,
+        Self::Klipper,
+        Self::Bare,
+        Self::Passing,
+        Self::Tunnel,
     ];
     /// A node that uses the tunnel has routing rules, which make its other paths dearer too.
     pub(super) const WITHOUT_TUNNEL: &[Self] = Self::ALL.split_at(Self::Tunnel as usize).0;
@@ -207,7 +216,8 @@ fn in_a_pool(lab: &Lab) -> [Service; 2] {
         "apiVersion": "moorlb.io/v1beta1", "kind": "AddressPool", "metadata": {"name": "lan"}, "spec": spec,
     }));
     [("auto", POOL[0]), ("nat", POOL[1])].map(|(mode, address)| {
-        let service = service(lab, &format!("pool-{mode}"), "ours", DIRECT_PORT).spec(json!({"loadBalancerIP": address}));
+        let service =
+            service(lab, &format!("pool-{mode}"), "ours", DIRECT_PORT).spec(json!({"loadBalancerIP": address}));
         service.annotate("moorlb.io/forwarding", mode).apply()
     })
 }

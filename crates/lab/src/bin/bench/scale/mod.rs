@@ -12,7 +12,8 @@ use measure::Figures;
 
 pub(crate) fn run(options: &Options) {
     let (nodes, most) = if options.quick { (50, 500) } else { (500, 5000) };
-    let [no_nodes, half_the_nodes] = [8, nodes / 2].map(|nodes| measure::controller_mib(&Cluster::start(options, nodes)));
+    let [no_nodes, half_the_nodes] =
+        [8, nodes / 2].map(|nodes| measure::controller_mib(&Cluster::start(options, nodes)));
     let cluster = Cluster::start(options, nodes);
     let all_nodes = measure::controller_mib(&cluster);
     let alone = measure::idle(&cluster, options);
