@@ -138,10 +138,11 @@ impl Maps {
         Ok(traffic)
     }
 
-    pub(super) fn count_flows(&self) -> io::Result<usize> {
+    /// Those in the first `rows` rows that are neither closed nor past their time.
+    pub(super) fn count_flows(&self, rows: usize) -> io::Result<usize> {
         let now = ticks(0);
         let mut count = 0;
-        object::read_rows(&self.flows, |row| {
+        object::read_rows(&self.flows, rows, |row| {
             let flows = row.until.iter().zip(&row.flows);
             count +=
                 flows.filter(|(until, flow)| i64::from(**until) >= now && flow.state & !POSITION != CLOSED).count();

@@ -303,10 +303,12 @@ impl Steer {
         self.tunnel.dropped()
     }
 
-    /// How many flows are neither closed nor past their time, and how many the table holds. It reads the whole 4 MiB.
-    pub fn flow_table_fill(&self) -> (usize, usize) {
-        let used = self.maps.count_flows().inspect_err(|error| tracing::warn!(%error, "cannot read the flow table"));
-        (used.unwrap_or_default(), layout::ROWS * layout::WAYS)
+    /// The share of the flow table that is in use. Flows are spread by a hash, so a sixteenth of the rows tells.
+    pub fn flow_table_fill(&self) -> f64 {
+        const SAMPLE: usize = layout::ROWS / 16;
+        let used = self.maps.count_flows(SAMPLE);
+        let used = used.inspect_err(|error| tracing::warn!(%error, "cannot read the flow table"));
+        used.unwrap_or_default() as f64 / (SAMPLE * layout::WAYS) as f64
     }
 
     fn write_peers(&mut self) -> Result<(), Error> {

@@ -120,9 +120,9 @@ fn open_program(id: u32) -> io::Result<OwnedFd> {
     unsafe { descriptor(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut request) }
 }
 
-/// Calls `each` for every row of the flow table, reading many at a time.
+/// Calls `each` for the first `wanted` rows of the flow table, reading many at a time.
 #[expect(unsafe_code, reason = "aya has no batch lookup")]
-pub(super) fn read_rows(map: &MapData, mut each: impl FnMut(&Row)) -> io::Result<()> {
+pub(super) fn read_rows(map: &MapData, wanted: usize, mut each: impl FnMut(&Row)) -> io::Result<()> {
     const BATCH: usize = 256;
     let info = map.info().map_err(io::Error::other)?;
     if (info.key_size(), info.value_size() as usize) != (4, size_of::<Row>())
@@ -132,11 +132,12 @@ pub(super) fn read_rows(map: &MapData, mut each: impl FnMut(&Row)) -> io::Result
     }
     let mut keys = [0u32; BATCH];
     let mut rows = vec![Row { tags: [0; _], until: [0; _], flows: [Flow { node: 0, state: 0 }; _] }; BATCH];
-    for first in (0..info.max_entries()).step_by(BATCH) {
+    let end = info.max_entries().min(wanted as u32);
+    for first in (0..end).step_by(BATCH) {
         // The kernel starts after the key that it is given, and from the start if that is out of range.
         let previous = first.wrapping_sub(1);
         let mut last = 0u32;
-        let count = (info.max_entries() - first).min(BATCH as u32);
+        let count = (end - first).min(BATCH as u32);
         let mut request = zeroed();
         request.batch.map_fd = map.fd().as_fd().as_raw_fd().cast_unsigned();
         request.batch.in_batch = &raw const previous as u64;

@@ -42,15 +42,12 @@ impl Ebpf {
             }
             EbpfJob::ReadAnswers => EbpfReply::Answers(Box::new(program.answered()?)),
             EbpfJob::Watch => EbpfReply::Seen(program.seen()?),
-            EbpfJob::Count => {
-                let (used, capacity) = program.flow_table_fill();
-                EbpfReply::Counted {
-                    preceding_programs: program.preceding_programs(),
-                    traffic: program.traffic(),
-                    dropped: program.dropped(),
-                    flow_table_fill: used as f64 / capacity.max(1) as f64,
-                }
-            }
+            EbpfJob::Count => EbpfReply::Counted {
+                preceding_programs: program.preceding_programs(),
+                traffic: program.traffic(),
+                dropped: program.dropped(),
+                flow_table_fill: program.flow_table_fill(),
+            },
         })
     }
 

@@ -26,7 +26,7 @@ metrics! { AGENT:
     AGENT_SYNC = Histogram "agent_sync_duration_seconds" [] "Time to plan a change and make the kernel match it.";
     FRONTENDS = Gauge "agent_frontends" [node_name] "Combinations of address, protocol and port that it forwards.";
     FLOW_TABLE_FILL = Gauge "flow_table_fill_ratio" [node_name]
-        "How much of the table of steered flows is in use, from 0 to 1.";
+        "How much of the table of steered flows is in use, from 0 to 1, by a sample of it.";
     DROPPED = Counter "dropped_packets" [node_name, reason] "Packets for Services that this node dropped or refused.";
     ENDPOINT_FAILING = Gauge "endpoint_check_failing" [node_name, target, result]
         "1 for each port that fails this node's health check: refused, silent, blocked or, on another node, unreached.";

@@ -41,13 +41,15 @@ impl Cluster {
 #[test]
 fn abandoned_connections_do_not_push_out_live_ones() {
     let cluster = Cluster::new(SERVICE, Some(0), &[0, 1]);
-    let fill = || cluster.nodes[0].flow_table_fill();
-    assert_eq!(fill(), (0, ROWS * WAYS));
+    let flows = || cluster.nodes[0].maps.count_flows(ROWS).unwrap();
+    assert_eq!(flows(), 0);
     cluster.connect(0, 0..100);
-    assert_eq!(fill().0, 100);
+    assert_eq!(flows(), 100);
     cluster.age(0, 10);
     cluster.flood(0..400_000, &[("S", 0), (".", 1)]);
-    assert!(fill().0 > 250_000, "{:?}", fill());
+    assert!(flows() > 250_000, "{}", flows());
+    let (estimate, exact) = (cluster.nodes[0].flow_table_fill(), flows() as f64 / (ROWS * WAYS) as f64);
+    assert!((estimate - exact).abs() < 0.02, "{estimate} for {exact}");
     assert_eq!(cluster.ends(0, 100), [1; 100]);
 
     // Those that begin in a full table are safe too, once they have sent something.
@@ -58,7 +60,7 @@ fn abandoned_connections_do_not_push_out_live_ones() {
     assert_eq!(cluster.ends(0, 200), [1; 200]);
 
     cluster.age(0, 1810);
-    assert_eq!(fill().0, 200);
+    assert_eq!(flows(), 200);
 }
 
 #[test]
@@ -82,7 +84,7 @@ fn a_half_closed_connection_waits_for_its_reply_and_a_closed_one_does_not() {
     cluster.acknowledge(1, ".", 2000);
     cluster.acknowledge(2, ".", 1001);
     cluster.acknowledge(3, "R", 0);
-    assert_eq!(cluster.nodes[0].flow_table_fill().0, 2);
+    assert_eq!(cluster.nodes[0].maps.count_flows(ROWS).unwrap(), 2);
     cluster.age(0, 125);
     assert_eq!([0, 1, 2, 3].map(|client| cluster.acknowledge(client, ".", 3000)), [1, 1, 0, 0]);
 }
