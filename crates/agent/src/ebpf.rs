@@ -19,7 +19,7 @@ use moorlb_plan::node::{NodePlan, Observations};
 use moorlb_plan::service::id_of;
 
 use crate::entries::Entries;
-use crate::message::{Command, Counters, EbpfError, EbpfJob, EbpfReply, PathCounters};
+use crate::message::{Command, Counters, EbpfError, EbpfJob, EbpfReply, PathCounters, Podless};
 use crate::strays::Strays;
 use crate::timer::Timer;
 
@@ -51,6 +51,8 @@ enum Program {
 pub(crate) struct Ebpf {
     program: Program,
     may_adopt: bool,
+    /// Of an earlier agent's maps, until they are filled anew.
+    pub(crate) podless: Option<Podless>,
     is_busy: bool,
     /// Those that the maps were last given.
     neighbors: Arc<Neighbors>,
@@ -74,6 +76,7 @@ impl Ebpf {
         Self {
             program: Program::Absent,
             may_adopt,
+            podless: None,
             is_busy: false,
             neighbors: Arc::default(),
             prober: PathProber::default(),
@@ -165,6 +168,7 @@ impl Ebpf {
 
     pub(crate) fn load(&mut self, plan: &NodePlan, services: Services, commands: &mut Vec<Command>) {
         self.program = Program::Loaded;
+        self.podless = None;
         self.neighbors = Arc::clone(plan.neighbors());
         self.run(EbpfJob::Load(Arc::clone(&self.neighbors), services), commands);
     }
@@ -215,7 +219,8 @@ impl Ebpf {
         self.is_busy = false;
         self.verifier_timeout = Timer::default();
         match reply {
-            Ok(EbpfReply::Opened { inherited }) => {
+            Ok(EbpfReply::Opened { inherited, podless }) => {
+                self.podless = inherited.then_some(podless);
                 self.program = if inherited && self.may_adopt { Program::Adopted } else { Program::Unknown };
                 observations.steering_problem = None;
             }

@@ -1,4 +1,4 @@
-//! The rules that nftables has while eBPF changes from a Service's old rules to its new ones.
+//! The rules that one of nftables and eBPF has while the other changes from a Service's old rules to its new ones.
 //!
 //! eBPF picks a node or a pod, and nftables must know the pod. So a backend is added before it is chosen, and is no
 //! longer chosen when it is removed. A frontend is the other way round: eBPF must see each connection begin.
@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use moorlb_net::rules::{Backend, BackendGroup, Path, Route, ServiceRules};
 
-/// `None` if the old rules will do.
+use crate::message::Podless;
+
+/// For nftables. `None` if the old rules will do.
 pub(crate) fn between(old: &ServiceRules, new: &Arc<ServiceRules>) -> Option<Arc<ServiceRules>> {
     let mut interim = ServiceRules { routes: Vec::new(), groups: Vec::new(), ..ServiceRules::clone(new) };
     let mut positions = BTreeMap::new();
@@ -27,6 +29,21 @@ pub(crate) fn between(old: &ServiceRules, new: &Arc<ServiceRules>) -> Option<Arc
         interim.routes.push(Route { group, ..*route });
     }
     gains_a_backend.then(|| if is_alike(&interim, new) { Arc::clone(new) } else { Arc::new(interim) })
+}
+
+/// For eBPF, while nftables has an earlier agent's rules: without this node's pods where that agent knew of none.
+///
+/// `None` if the new rules will do.
+pub(crate) fn after_restart(new: &ServiceRules, podless: &Podless) -> Option<Arc<ServiceRules>> {
+    let mut interim = None;
+    let gains_pods = |route: &&Route| !own_pods(&new.groups[route.group]).is_empty() && podless(&route.frontend);
+    for route in new.routes.iter().filter(gains_pods) {
+        let spread = interim.get_or_insert_with(|| new.clone()).groups[route.group].spread.as_mut()?;
+        spread.serves = false;
+        spread.shares = spread.shares.iter().copied().filter(|share| share.path != Path::Local).collect();
+        spread.pods = spread.pods.iter().copied().filter(|pod| pod.path != Path::Local).collect();
+    }
+    interim.map(Arc::new)
 }
 
 /// The groups may be in another order.

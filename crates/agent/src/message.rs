@@ -16,7 +16,7 @@ use moorlb_net::health::{Fitness, Hop, Probe, Seen, Verdict};
 use moorlb_net::mark::Mark;
 use moorlb_net::rules::{Neighbors, NodeRules, Outcome, Route, RuleChanges, ServiceId, Services, Traffic};
 use moorlb_net::tunnel::Secret;
-use moorlb_net::{Links, Listener, Mac};
+use moorlb_net::{Frontend, Links, Listener, Mac};
 use moorlb_plan::bgp::Speaker;
 use moorlb_plan::model::Changes;
 use moorlb_plan::node::L2Plan;
@@ -171,10 +171,14 @@ pub enum EbpfJob {
     Count,
 }
 
+/// Whether the maps have a frontend, and no pod on this node for it.
+pub(crate) type Podless = Box<dyn Fn(&Frontend) -> bool + Send>;
+
 pub enum EbpfReply {
     /// `inherited` if an earlier agent's frontends are in the maps.
     Opened {
         inherited: bool,
+        podless: Podless,
     },
     Applied(Outcome),
     Renewed,

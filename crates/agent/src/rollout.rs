@@ -10,7 +10,7 @@ use moorlb_plan::node::NodePlan;
 use crate::announcer::Announcements;
 use crate::ebpf::Ebpf;
 use crate::interim;
-use crate::message::{Command, NftJob};
+use crate::message::{Command, NftJob, Podless};
 use crate::nftables::Nftables;
 
 /// A Service with more routes and backends gets a batch of its own, and the others have their turn in between.
@@ -110,17 +110,23 @@ impl Rollout {
         let is_whole = nft.needs_load() || ebpf.needs_load();
         let ids = if is_whole { self.pending.clone() } else { self.choose(plan.rules()) };
         self.pending.retain(|id| !ids.contains(id));
-        let changes: RuleChanges = ids.into_iter().map(|id| (id, plan.rules().get(&id).cloned())).collect();
+        let mut changes: RuleChanges = ids.into_iter().map(|id| (id, plan.rules().get(&id).cloned())).collect();
         let node = Arc::clone(plan.node_rules());
 
-        let ebpf_step = match ebpf.needs_load() {
+        let mut ebpf_step = match ebpf.needs_load() {
             true => Some(Step::EbpfLoad(plan.rules().clone())),
             false => (ebpf.is_loaded() && !changes.is_empty()).then_some(Step::EbpfUpdate),
         };
         let mut steps = VecDeque::new();
         if nft.needs_load() {
+            let held_back = match (&mut ebpf_step, &ebpf.podless) {
+                (Some(Step::EbpfLoad(services)), Some(podless)) => hold_back_first_pods(services, podless),
+                _ => RuleChanges::new(),
+            };
             steps.extend(ebpf_step);
             steps.push_back(Step::Nft(NftJob::Load(Arc::clone(&node), plan.rules().clone())));
+            steps.extend((!held_back.is_empty()).then_some(Step::EbpfUpdate));
+            changes.extend(held_back);
         } else {
             let first = if ebpf_step.is_some() { self.interim(&changes) } else { RuleChanges::new() };
             let mut last = changes.clone();
@@ -208,6 +214,15 @@ impl Batch {
         }
         Progress::Done
     }
+}
+
+/// Returns the rules that it has replaced.
+fn hold_back_first_pods(services: &mut Services, podless: &Podless) -> RuleChanges {
+    let hold_back = |(id, rules): (&ServiceId, &mut Arc<_>)| {
+        let interim = interim::after_restart(rules, podless)?;
+        Some((*id, Some(std::mem::replace(rules, interim))))
+    };
+    services.iter_mut().filter_map(hold_back).collect()
 }
 
 fn size(rules: &ServiceRules) -> usize {

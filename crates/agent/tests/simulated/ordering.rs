@@ -93,6 +93,28 @@ fn no_sequence_of_readiness_changes_leaves_ebpf_asking_for_what_nftables_lacks()
 }
 
 #[test]
+fn nor_does_a_restart_after_which_the_node_has_its_first_pod_or_has_lost_its_last() {
+    for (before, after) in [("-b", "ab"), ("-b", "a-"), ("ab", "-b")] {
+        let configure = |simulation: &mut Simulation, pods| {
+            simulation.change(|snapshot| {
+                let mut changes = set_service(snapshot, 1, 1, |one| one.request.forwarding = Forwarding::Direct);
+                changes.extend(set_pods(snapshot, 1, pods));
+                changes
+            });
+            simulation.run(ms(1000));
+        };
+        let mut earlier = Simulation::settled();
+        configure(&mut earlier, before);
+        let World { nft, ebpf, .. } = earlier.world;
+        let mut simulation = Simulation::new(false, |world| (world.nft, world.ebpf) = (nft, ebpf));
+        simulation.invariant = refuses_nothing;
+        simulation.sync();
+        configure(&mut simulation, after);
+        simulation.assert_in_sync();
+    }
+}
+
+#[test]
 fn a_frontend_leaves_a_large_service_no_later_than_it_comes_to_a_small_one() {
     let mut simulation = Simulation::settled();
     simulation.invariant = refuses_nothing;

@@ -227,7 +227,14 @@ impl World {
         self.ebpf_error.clone().map_or(Ok(()), Err)?;
         let mut outcome = self.ebpf_outcome.clone();
         match job {
-            EbpfJob::Open => return Ok(EbpfReply::Opened { inherited: !self.ebpf.is_empty() }),
+            EbpfJob::Open => {
+                let services = self.ebpf.clone();
+                let podless = move |frontend: &_| {
+                    let mut groups = services.values().filter_map(|one| one.groups.get(one.route(frontend)?.group));
+                    groups.any(|group| group.spread.as_ref().is_some_and(|spread| !spread.serves))
+                };
+                return Ok(EbpfReply::Opened { inherited: !self.ebpf.is_empty(), podless: Box::new(podless) });
+            }
             EbpfJob::ReadAnswers => {
                 let sent = std::mem::take(&mut self.probes);
                 let is_answered =

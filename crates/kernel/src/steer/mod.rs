@@ -29,7 +29,7 @@ use moorlb_net::health::{Hop, PathEnds, Probe, Seen};
 use moorlb_net::rules::{Framing, Neighbors, RuleChanges, ServiceId, ServiceRules, Services};
 pub use moorlb_net::rules::{Outcome, Traffic};
 use moorlb_net::tunnel::LINK;
-use moorlb_net::{Family, Protocol};
+use moorlb_net::{Family, Frontend, Protocol};
 use socket2::{Domain, Socket, Type};
 
 use self::attachment::{Attachment, Role};
@@ -112,6 +112,13 @@ impl Steer {
     /// Whether an earlier agent's frontends are in the maps, and [`Self::load`] has not replaced them yet.
     pub fn is_inherited(&self) -> bool {
         self.inherited
+    }
+
+    /// Tells whether a frontend is in the maps now, without a pod on this node.
+    pub fn podless(&self) -> impl Fn(&Frontend) -> bool + use<> {
+        let podless = self.services.frontends.known.iter().filter(|(_, value)| value.flags & layout::SERVES == 0);
+        let podless: BTreeSet<_> = podless.map(|(key, _)| *key).collect();
+        move |frontend| podless.contains(&frontend.into())
     }
 
     /// Makes the maps and the attachments match, whatever is there. Each frontend keeps its earlier tables.

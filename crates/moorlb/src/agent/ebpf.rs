@@ -33,7 +33,9 @@ impl Ebpf {
             }
         };
         Ok(match job {
-            EbpfJob::Open => EbpfReply::Opened { inherited: program.is_inherited() },
+            EbpfJob::Open => {
+                EbpfReply::Opened { inherited: program.is_inherited(), podless: Box::new(program.podless()) }
+            }
             EbpfJob::Load(neighbors, services) => EbpfReply::Applied(program.load(&neighbors, &services)?),
             EbpfJob::Update(neighbors, changes) => EbpfReply::Applied(program.update(&neighbors, &changes)?),
             EbpfJob::Renew { repair } => {
