@@ -1,14 +1,13 @@
-//! Finds the MACs of gateways on links where this node has no address in their subnet.
-//!
-//! The kernel would ask from another link's address, which routers ignore, or for IPv6 perhaps not at all.
+//! Finds the MACs of gateways where the kernel would not, or only late.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
+use moorlb_agent::L2Facts;
 use moorlb_announce::l2::neighbor::{ETHER_TYPE_ARP, ETHER_TYPE_IPV6, Message};
 use moorlb_kernel::neighbors;
 use moorlb_kernel::packet::PacketSocket;
@@ -23,6 +22,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Gateways = BTreeMap<(u32, IpAddr), Link>;
 
+/// For the links where this node has no address in the gateway's subnet. The kernel would ask from another link's
+/// address, which routers ignore, or for IPv6 perhaps not at all.
 pub(super) async fn keep_resolved(mut paths: watch::Receiver<Option<Vec<ReturnPath>>>) {
     let mut failing = false;
     loop {
@@ -40,6 +41,18 @@ pub(super) async fn keep_resolved(mut paths: watch::Receiver<Option<Vec<ReturnPa
             changed = paths.wait_for(|paths| off_subnet(paths.as_deref()) != gateways) => if changed.is_err() { return },
             () = sleep(if failing { RETRY } else { REFRESH }), if !gateways.is_empty() => {}
         }
+    }
+}
+
+/// Other nodes hand connections over as soon as a link is back. The kernel, which has asked in vain meanwhile, would
+/// hold their replies for up to a second.
+pub(super) async fn resolve_when_links_return(mut facts: watch::Receiver<L2Facts>) {
+    let mut down = BTreeSet::new();
+    while facts.changed().await.is_ok() {
+        let links = facts.borrow_and_update().links.clone();
+        let returned = links.iter().filter(|link| link.up && down.contains(&link.index));
+        join_all(returned.flat_map(|link| link.gateways.iter().map(move |gateway| resolve(link, *gateway)))).await;
+        down = links.iter().filter(|link| !link.up).map(|link| link.index).collect();
     }
 }
 

@@ -82,6 +82,7 @@ impl L2 {
         if may_probe {
             tokio::spawn(sources::keep_checked(facts.clone(), filtered));
         }
+        tokio::spawn(gateways::resolve_when_links_return(facts.clone()));
         let (reports, leases) = watch::channel(Vec::new());
         tokio::spawn(leases::keep_leased(plan.subscribe(), facts.clone(), reports));
         let (return_paths, wanted_paths) = watch::channel(None);
