@@ -22,7 +22,7 @@ endif
 
 SCRIPTS = .ci/run $(shell find scripts crates -name '*.sh')
 
-.PHONY: help demo demo-up test test-kernels test-networks lint bench chaos image tarball package-test upgrade-test crds setup demo-build release-build
+.PHONY: help demo demo-up test test-kernels test-networks fuzz lint bench chaos image tarball package-test upgrade-test crds setup demo-build release-build
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -50,6 +50,11 @@ test-kernels: setup ## Run a node on every kernel, link type and processor in do
 test-networks: setup ## Run the whole table of hosts, networks and routers; TEST=firewall narrows it
 	$(WHY_ROOT)
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT) --test networks --test bgp --test direct --test addresses -- $(TEST)
+
+fuzz: setup ## Give every parser at least ten times the damaged input that `make test` does
+	$(WHY_ROOT)
+	FUZZ_SCALE=10 cargo test --locked --workspace $(AS_ROOT) --test fuzz
+	FUZZ_SCALE=10 PROPTEST_CASES=40000 cargo test --locked --workspace $(AS_ROOT) --lib --test election -- damage any_body any_datagram
 
 lint: setup ## Check formatting, clippy, shell scripts and the dependencies' licences
 	cargo fmt --all --check

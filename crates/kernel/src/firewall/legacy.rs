@@ -130,7 +130,7 @@ fn splice(old: &Blob, entries: &[Entry<'_>], at: &Entry<'_>, added: &[u8]) -> Bl
     new
 }
 
-fn decode(family: Family, blob: &Blob) -> Table {
+pub(super) fn decode(family: Family, blob: &Blob) -> Table {
     let layout = Layout::of(family);
     let entries = layout.entries(&blob.entries);
     let mut starts: BTreeMap<_, _> =

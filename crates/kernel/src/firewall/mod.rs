@@ -5,6 +5,8 @@
 //! everything. The rule here is made of x_tables matches, which every version of both modes reads.
 
 mod expressions;
+#[cfg(test)]
+mod fuzz;
 mod legacy;
 mod matches;
 mod nftables;

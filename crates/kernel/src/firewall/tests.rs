@@ -16,7 +16,7 @@ const PROGRAMS: [(&str, Family, Backend); 4] = [
 ];
 const OWN: &str =
     r#"-m comment --comment "moorlb: accept forwarded Service traffic" -m mark --mark 0x1000/0x1f00 -j ACCEPT"#;
-const RULES: &str = "*filter
+pub(super) const RULES: &str = "*filter
 :INPUT DROP [1:2]
 :FORWARD DROP [3:4]
 :OUTPUT ACCEPT [5:6]
@@ -35,7 +35,7 @@ const RULES: &str = "*filter
 COMMIT
 ";
 
-fn sh(script: &str) -> String {
+pub(super) fn sh(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
     assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()

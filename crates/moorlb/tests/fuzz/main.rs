@@ -1,6 +1,6 @@
 //! Seeded mutations of good input, for the parsers of text, files, objects and neighbours' frames.
 //!
-//! `FUZZ_SCALE=100` tries a hundred times as many. Heartbeats, BGP and BFD are fuzzed in `moorlb-announce`.
+//! `make fuzz` tries ten times as many, also for the parsers in `moorlb-announce` and `moorlb-kernel`.
 
 #![cfg(test)]
 
@@ -11,8 +11,11 @@ mod objects;
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
+use moorlb_announce::l2::echo::Echo;
 use moorlb_announce::l2::neighbor::Message;
+use moorlb_api::Selector;
 use moorlb_net::bgp::Community;
+use moorlb_net::mark::Mark;
 use moorlb_net::{Mac, Port, PortRange};
 use moorlb_plan::ranges::Range;
 
@@ -30,6 +33,33 @@ fn a_word_is_refused_in_one_line_or_reads_back_as_it_is_shown() {
     reads_back::<Mac>(&["02:00:5e:10:00:01"]);
     reads_back::<Port>(&["TCP/22", "sctp/65535"]);
     reads_back::<PortRange>(&["UDP/5000-5010", "TCP/1"]);
+    reads_back::<Mark>(&["0x1000/0x1f00", "64"]);
+}
+
+#[test]
+fn a_selector_is_refused_in_one_line_or_can_be_asked() {
+    mutate::bytes(&["zone in (a, b),!edge", "tier!=db,role==web", "disk notin (hdd)"], 5000, |bytes| {
+        match String::from_utf8_lossy(bytes).parse::<Selector>() {
+            Ok(selector) => _ = selector.matches_by(|_| Some("a")),
+            Err(error) => assert!(!error.is_empty() && !error.contains('\n'), "{error:?}"),
+        }
+    });
+}
+
+#[test]
+fn an_echo_is_ignored_or_reads_back() {
+    let echo = |address: &str| Echo {
+        from: Mac([2; 6]),
+        to: Mac([4; 6]),
+        is_reply: false,
+        address: address.parse().unwrap(),
+        token: 7,
+    };
+    mutate::bytes(&["192.0.2.9", "2001:db8::9"].map(|address| echo(address).encode()), 20_000, |frame| {
+        if let Some(echo) = Echo::decode(frame) {
+            assert_eq!(Echo::decode(&echo.encode()), Some(echo));
+        }
+    });
 }
 
 #[test]
