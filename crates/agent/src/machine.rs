@@ -131,7 +131,7 @@ impl Agent {
         }
         let is_tick = self.tick.fires(now, TICK);
         self.ebpf.open_if_due(now, &mut commands);
-        self.begin_work(snapshot, now);
+        self.begin_work(snapshot, now, &mut commands);
         let has_planned = self.work_on(snapshot, now, &mut commands);
         self.follow_checks(&mut commands);
         if is_tick || self.awaits_inspection(snapshot) {
@@ -244,18 +244,21 @@ impl Agent {
         tracing::info!(node = name, version, "following the cluster");
     }
 
-    fn begin_work(&mut self, snapshot: &Snapshot, now: Time) {
+    fn begin_work(&mut self, snapshot: &Snapshot, now: Time, commands: &mut Vec<Command>) {
         let is_informed = self.source != Source::Nothing && self.status.host.is_some() && self.status.l2.is_some();
         let tunnel = &self.observations.tunnel;
         let awaits_secret = tunnel.port != 0 && tunnel.secret.is_none() && !self.secret_timeout.is_due(now);
         if self.work.is_some() || !is_informed || awaits_secret || self.ebpf.is_awaited(now) {
             return;
         }
-        let verdicts = snapshot.reports.get(&self.settings.node_name).map(verdicts_in).unwrap_or_default();
-        self.ebpf.resume(verdicts, &mut self.observations);
         let Settings { node_name, pod_networks, .. } = &self.settings;
-        let checked = snapshot.reports.get(node_name).and_then(|report| report.endpoints.as_ref());
+        // What an earlier agent has found out holds until this one knows better.
+        let earlier = snapshot.reports.get(node_name);
+        self.ebpf.resume(earlier.map(verdicts_in).unwrap_or_default(), &mut self.observations);
+        let checked = earlier.and_then(|report| report.endpoints.as_ref());
         self.observations.endpoints = checked.map(failures_in).unwrap_or_default();
+        self.observations.unreachable = earlier.map(|report| report.unreachable.clone()).unwrap_or_default();
+        commands.push(Command::PresumeUnreachable(self.observations.unreachable.clone()));
         let planning = Planning::start(node_name, pod_networks, snapshot, &self.observations, now);
         self.ebpf.probe(planning.plan.probes(), &mut self.observations);
         self.work = Some(Work { rollout: Rollout::new(&planning.plan), planning });

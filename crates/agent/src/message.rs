@@ -64,6 +64,8 @@ pub enum Command {
     /// Takes the eBPF program off every link.
     RemoveEbpf,
     L2(Arc<L2Plan>),
+    /// Before the first [`Self::L2`]: the nodes that failed an earlier agent's health check. They must answer first.
+    PresumeUnreachable(BTreeSet<String>),
     Fitness(Fitness),
     Bgp(Arc<Speaker>),
     /// With the verdicts that new targets start from. Answered by [`Event::Endpoints`], and again at each change.

@@ -1,6 +1,6 @@
 //! Runs an agent, and answers its commands after a while.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,6 +54,7 @@ pub(crate) struct World {
     pub(crate) prefixes: usize,
     pub(crate) vips: usize,
     pub(crate) fitness: Fitness,
+    pub(crate) presumed_unreachable: BTreeSet<String>,
     pub(crate) checks: (Arc<CheckTargets>, Failures),
     pub(crate) exit: Option<String>,
 }
@@ -193,6 +194,7 @@ impl Simulation {
             Command::RemoveEbpf => world.ebpf.clear(),
             Command::L2(plan) => world.vips = plan.elections.values().map(BTreeMap::len).sum(),
             Command::Bgp(speaker) => world.prefixes = speaker.peerings.values().map(|one| one.routes.len()).sum(),
+            Command::PresumeUnreachable(nodes) => world.presumed_unreachable = nodes,
             Command::Fitness(fitness) => world.fitness = fitness,
             Command::CheckEndpoints(targets, known) => world.checks = (targets, known),
             Command::Exit(cause) => world.exit = Some(cause),

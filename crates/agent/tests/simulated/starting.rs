@@ -71,6 +71,17 @@ fn adoption_ends_when_the_node_itself_has_news() {
 }
 
 #[test]
+fn a_node_that_the_earlier_agent_could_not_reach_gets_no_connection() {
+    let mut simulation = Simulation::new(false, |_| {});
+    simulation.sync();
+    simulation.snapshot.reports.entry("a".into()).or_default().unreachable = ["b".to_owned()].into();
+    simulation.invariant = |world| assert!(world.neighbors.peers.iter().all(|peer| !peer.alive));
+    simulation.run(ms(1000));
+    assert_eq!(simulation.world.neighbors.peers.len(), 1);
+    assert_eq!(simulation.world.presumed_unreachable, ["b".to_owned()].into());
+}
+
+#[test]
 fn a_slow_verifier_is_not_awaited() {
     let mut simulation = Simulation::new(false, |world| world.verifier_takes = ms(60_000));
     simulation.sync();

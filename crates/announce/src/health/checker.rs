@@ -100,6 +100,10 @@ impl<K: Ord + Clone, C: Check> HealthChecker<K, C> {
         target.sent_at.take().map(|sent_at| now.saturating_sub(sent_at))
     }
 
+    pub(super) fn presume_missed(&mut self, key: &K, misses: u32) {
+        self.targets.get_mut(key).into_iter().for_each(|target| target.misses = misses);
+    }
+
     /// Probes the target out of turn, unless a probe is in flight.
     pub(super) fn expedite(&mut self, key: &K, now: Time) {
         if self.targets.get(key).is_some_and(|target| target.sent_at.is_none()) {

@@ -168,6 +168,15 @@ impl NodeProber {
         self.arp_pause = ARP_PAUSE_PER_NODE * others.max(1) as u32;
     }
 
+    /// Takes an earlier agent's word that the node has fallen silent, until it answers.
+    pub fn presume_silent(&mut self, address: IpAddr) {
+        self.checker.presume_missed(&address, MISSES_FOR_SILENT);
+        if let Some(node) = self.checker.get_mut(&address).filter(|node| node.reach == Reach::Routed) {
+            // It would not have counted as silent if it had never answered.
+            node.heard_at = Some(Time::ZERO);
+        }
+    }
+
     pub fn heard(&mut self, address: IpAddr, sign: Sign, now: Time) {
         let Some((_, misses)) = self.checker.get(&address) else { return };
         let Some(node) = self.checker.get_mut(&address) else { return };

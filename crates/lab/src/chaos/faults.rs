@@ -89,6 +89,10 @@ impl Fault {
         self.needs_servers() || matches!(self, Self::KillDhcpServer | Self::RestoreEtcd)
     }
 
+    pub(super) fn is_instant(self) -> bool {
+        matches!(self, Self::FlushRuleset(_) | Self::CompactEtcd)
+    }
+
     pub(super) fn needs_servers(self) -> bool {
         matches!(self, Self::KillApiServer(_) | Self::KillControlPlane(_))
     }

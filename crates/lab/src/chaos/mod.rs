@@ -130,6 +130,7 @@ impl<'a> Storm<'a> {
             self.lasting.len() < MOST_FAULTS_AT_ONCE && !self.faults().any(|other| fault.clashes_with(other))
         };
         if let Some(fault) = fault.filter(has_room) {
+            let length = if fault.is_instant() { Duration::ZERO } else { length };
             self.upgrades.retain(|upgrade| *upgrade != fault);
             fault.prepare(scene);
             scene.say(&format!("fault: {fault:?} for {length:.1?}"));

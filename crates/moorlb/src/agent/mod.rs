@@ -203,6 +203,7 @@ impl Agent {
             Command::SendProbes(probes) => self.ebpf.run(move |ebpf| ebpf.send(&probes)),
             Command::RemoveEbpf => self.ebpf.run(Ebpf::remove),
             Command::L2(plan) => self.l2.announce(plan),
+            Command::PresumeUnreachable(nodes) => self.l2.presume_unreachable(nodes),
             Command::Fitness(fitness) => self.l2.set_fitness(fitness),
             Command::Bgp(speaker) => self.bgp.announce(speaker).await,
             Command::CheckEndpoints(targets, known) => self.endpoints.follow(targets, known),

@@ -89,6 +89,18 @@ fn a_dead_node_is_silent_within_360_ms_and_then_comes_back() {
 }
 
 #[test]
+fn a_node_that_an_earlier_agent_found_silent_stays_so_only_until_it_answers() {
+    for (reach, host) in [(Reach::Neighbor, HEALTHY), (Reach::Neighbor, STOPPED), (Reach::Routed, STOPPED)] {
+        let [mut dead, mut back] = [(); 2].map(|()| watching(2, reach));
+        [&mut dead, &mut back].into_iter().for_each(|bench| bench.prober.presume_silent(node(0)));
+        for start in (0..3000).step_by(100) {
+            assert_eq!(dead.run(start..start + 100, first_is(DEAD)).prober.silent(), [node(0)].into());
+        }
+        assert_eq!(back.run(0..10, first_is(host)).prober.silent(), [].into());
+    }
+}
+
+#[test]
 fn live_nodes_cost_no_arp_whether_or_not_their_agents_run() {
     for count in [2, 49] {
         let mut bench = watching(count, Reach::Neighbor);

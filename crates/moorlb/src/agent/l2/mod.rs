@@ -10,7 +10,7 @@ mod sources;
 mod store;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ use moorlb_plan::model::Key;
 use moorlb_plan::node::L2Plan;
 use tokio::sync::{oneshot, watch};
 
-use worker::Worker;
+use worker::{Inputs, Worker};
 
 pub(super) use figures::Figures;
 pub(super) use store::FILE as MEMORY_FILE;
@@ -41,6 +41,7 @@ const RETURN_PATH_REFRESH: Duration = Duration::from_secs(10);
 /// Dropping it ends the thread without a word to the other nodes, so that a restart moves nothing.
 pub(super) struct L2 {
     plan: watch::Sender<Option<Arc<L2Plan>>>,
+    presumed: watch::Sender<BTreeSet<String>>,
     fitness: watch::Sender<Fitness>,
     traffic: watch::Sender<BTreeMap<IpAddr, u64>>,
     return_paths: watch::Sender<Option<Vec<ReturnPath>>>,
@@ -64,11 +65,20 @@ impl L2 {
         let (fitness, fitnesses) = watch::channel(Fitness::default());
         let (traffic, totals) = watch::channel(BTreeMap::new());
         let (filtered, verdicts) = watch::channel((!may_probe).then(BTreeMap::new));
+        let (presumed, presumptions) = watch::channel(BTreeSet::new());
+        let inputs = Inputs {
+            plan: plans,
+            secret,
+            presumed: presumptions,
+            fitness: fitnesses,
+            traffic: totals,
+            filtered: verdicts,
+        };
         let (started, start) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("l2".to_owned()).spawn(move || {
             runtime.block_on(async {
-                match Worker::new(plans, secret, store, fitnesses, totals, verdicts, figures).await {
+                match Worker::new(inputs, store, figures).await {
                     Ok((worker, facts)) => {
                         started.send(Ok(facts)).ok();
                         worker.run().await;
@@ -89,12 +99,16 @@ impl L2 {
         let (errors, return_path_error) = watch::channel(None);
         tokio::spawn(gateways::keep_resolved(wanted_paths.clone()));
         tokio::spawn(keep_return_paths(wanted_paths, errors, expiry, marks));
-        Ok(Self { plan, fitness, traffic, return_paths, return_path_error, facts, leases })
+        Ok(Self { plan, presumed, fitness, traffic, return_paths, return_path_error, facts, leases })
     }
 
     pub(super) fn announce(&self, plan: Arc<L2Plan>) {
         set(&self.return_paths, Some(plan.return_paths.clone()));
         self.plan.send_replace(Some(plan));
+    }
+
+    pub(super) fn presume_unreachable(&self, nodes: BTreeSet<String>) {
+        set(&self.presumed, nodes);
     }
 
     pub(super) fn set_fitness(&self, fitness: Fitness) {

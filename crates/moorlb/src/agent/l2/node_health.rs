@@ -77,6 +77,12 @@ impl NodeHealth {
         self.prober.follow(&self.nodes.iter().filter_map(reach).collect(), self.others);
     }
 
+    pub(super) fn presume_unreachable(&mut self, names: &BTreeSet<String>) {
+        for (address, _) in self.nodes.iter().filter(|(_, node)| names.contains(&node.name)) {
+            self.prober.presume_silent(*address);
+        }
+    }
+
     pub(super) fn observe(&mut self, heard: Heard<'_>, now: Time) {
         let (address, mac, sign) = match heard {
             Heard::Echo(echo) => {

@@ -36,13 +36,20 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Thousands of holdings take milliseconds to copy, which gets a twentieth of the thread's time at most.
 const AFTER_PUBLISHING: Throttle = Throttle { factor: 19, longest: Duration::from_millis(500) };
 
-pub(super) struct Worker {
-    plan: watch::Receiver<Option<Arc<L2Plan>>>,
-    secret: watch::Receiver<Option<Secret>>,
-    fitness: watch::Receiver<Fitness>,
+/// What the rest of the agent tells the thread.
+pub(super) struct Inputs {
+    pub(super) plan: watch::Receiver<Option<Arc<L2Plan>>>,
+    pub(super) secret: watch::Receiver<Option<Secret>>,
+    /// The nodes that an earlier agent could not reach. They come before the first plan.
+    pub(super) presumed: watch::Receiver<BTreeSet<String>>,
+    pub(super) fitness: watch::Receiver<Fitness>,
     /// The packets received so far for each address.
-    traffic: watch::Receiver<BTreeMap<IpAddr, u64>>,
-    filtered: watch::Receiver<Filtered>,
+    pub(super) traffic: watch::Receiver<BTreeMap<IpAddr, u64>>,
+    pub(super) filtered: watch::Receiver<Filtered>,
+}
+
+pub(super) struct Worker {
+    inputs: Inputs,
     links: watch::Receiver<Links>,
     store: watch::Sender<Arc<Saved>>,
     observed: watch::Sender<L2Facts>,
@@ -57,23 +64,15 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) async fn new(
-        plan: watch::Receiver<Option<Arc<L2Plan>>>,
-        secret: watch::Receiver<Option<Secret>>,
+        inputs: Inputs,
         store: watch::Sender<Arc<Saved>>,
-        fitness: watch::Receiver<Fitness>,
-        traffic: watch::Receiver<BTreeMap<IpAddr, u64>>,
-        filtered: watch::Receiver<Filtered>,
         figures: Figures,
     ) -> io::Result<(Self, watch::Receiver<L2Facts>)> {
         let links = links::watch().await?;
         let saved = store.borrow().clone();
         let (observed, observations) = watch::channel(L2Facts::default());
         let mut worker = Self {
-            plan,
-            secret,
-            fitness,
-            traffic,
-            filtered,
+            inputs,
             links,
             store,
             observed,
@@ -97,19 +96,19 @@ impl Worker {
         let mut unpublished = false;
         loop {
             let reconfigure = tokio::select! {
-                change = self.plan.changed() => if change.is_ok() { true } else { return },
-                Ok(()) = self.secret.changed() => true,
+                change = self.inputs.plan.changed() => if change.is_ok() { true } else { return },
+                Ok(()) = self.inputs.secret.changed() => true,
                 Ok(()) = self.links.changed() => true,
-                Ok(()) = self.fitness.changed() => false,
-                Ok(()) = self.filtered.changed() => {
+                Ok(()) = self.inputs.fitness.changed() => false,
+                Ok(()) = self.inputs.filtered.changed() => {
                     unpublished = true;
                     false
                 }
-                Ok(()) = self.traffic.changed() => {
+                Ok(()) = self.inputs.traffic.changed() => {
                     self.rank_addresses();
                     false
                 }
-                () = sleep_until(retry_at), if self.problem.is_some() || self.secret.borrow().is_none() => true,
+                () = sleep_until(retry_at), if self.problem.is_some() || self.inputs.secret.borrow().is_none() => true,
                 () = sleep_until(self.started + deadline.unwrap_or_default()), if deadline.is_some() => false,
                 () = sleep_until(throttled_until), if unpublished => false,
                 () = poll_fn(|context| poll_arrival(&self.segments, &self.node_health, context)) => false,
@@ -140,7 +139,7 @@ impl Worker {
     }
 
     fn rank_addresses(&mut self) {
-        let (traffic, now) = (self.traffic.borrow(), self.started.elapsed());
+        let (traffic, now) = (self.inputs.traffic.borrow(), self.started.elapsed());
         for election in self.segments.values_mut().filter_map(|segment| segment.election.as_mut()) {
             election.set_traffic(&traffic, now);
         }
@@ -153,7 +152,7 @@ impl Worker {
 
     /// Opens and closes segments to match the links, and gives each its part of the plan.
     fn reconfigure(&mut self, now: Time) {
-        let Some(plan) = self.plan.borrow().clone() else { return };
+        let Some(plan) = self.inputs.plan.borrow().clone() else { return };
         let links = self.links.borrow().clone();
         self.node_health.set_nodes(&plan, &links);
         let needed = plan.elections.keys().chain(self.saved.elections.keys()).chain(self.node_health.links());
@@ -183,8 +182,14 @@ impl Worker {
             }
         }
         self.node_health.start_probing(&unusable);
+        if self.inputs.presumed.has_changed().unwrap_or(false) {
+            let presumed = self.inputs.presumed.borrow_and_update().clone();
+            self.node_health.presume_unreachable(&presumed);
+            // The agent counts on these, and must be told of any that is not probed.
+            self.observed.send_modify(|facts| facts.unreachable = presumed);
+        }
 
-        if self.secret.borrow().is_some() {
+        if self.inputs.secret.borrow().is_some() {
             self.configure_elections(&plan, now);
         } else if !plan.elections.is_empty() && now >= RETRY {
             problem = Some(format!("it has no heartbeat key; the controller creates Secret {KEY_SECRET} at its start"));
@@ -213,9 +218,9 @@ impl Worker {
 
     /// Reads before it looks at the clock, so that what arrived during a pause is not taken for silence.
     fn exchange(&mut self, now: Time) -> Option<Time> {
-        let plan = self.plan.borrow().clone()?;
-        let key = self.secret.borrow().as_ref().map(|secret| Key::new(secret.bytes()));
-        let fitness = *self.fitness.borrow();
+        let plan = self.inputs.plan.borrow().clone()?;
+        let key = self.inputs.secret.borrow().as_ref().map(|secret| Key::new(secret.bytes()));
+        let fitness = *self.inputs.fitness.borrow();
         let mut deadlines = Vec::new();
         for segment in self.segments.values_mut() {
             let more = segment.receive(key.as_ref(), &self.sent, now, |heard| self.node_health.observe(heard, now));
@@ -238,7 +243,7 @@ impl Worker {
 
     fn publish(&mut self) {
         let links = self.links.borrow().clone();
-        let plan = self.plan.borrow().clone().unwrap_or_default();
+        let plan = self.inputs.plan.borrow().clone().unwrap_or_default();
         let saved = Arc::make_mut(&mut self.saved);
         let mut former = std::mem::take(&mut saved.holdings);
         for (name, election) in elections(&self.segments) {
@@ -254,7 +259,7 @@ impl Worker {
                 if !plan.names.is_empty() {
                     holding.standbys = held.standbys.iter().map(|mac| name_of(&plan, *mac)).collect();
                 }
-                if let Some(filtered) = &*self.filtered.borrow() {
+                if let Some(filtered) = &*self.inputs.filtered.borrow() {
                     holding.unanswered_by = filtered.get(&held.address).copied();
                 }
                 saved.holdings.insert(held.address, Holding { link: link.clone(), term: held.term.into(), ..holding });
