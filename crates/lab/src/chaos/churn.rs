@@ -22,7 +22,8 @@ pub(super) struct Churn<'a> {
     pods: Vec<Pod>,
     pods_started: usize,
     pool: &'static str,
-    wavering: &'a Pod,
+    /// `None` in an upgrade: the last release refuses connections while a pod changes its readiness.
+    wavering: Option<&'a Pod>,
     /// The Services and the pool that etcd is going to return to. Pods do not change meanwhile.
     backup: Option<(Services, &'static str)>,
 }
@@ -34,7 +35,8 @@ pub(super) fn pool(name: &str, cut: u8) -> Value {
 }
 
 impl<'a> Churn<'a> {
-    pub(super) fn new(Scene { lab, wavering, .. }: &'a Scene) -> Self {
+    pub(super) fn new(Scene { lab, wavering, .. }: &'a Scene, is_upgrade: bool) -> Self {
+        let wavering = (!is_upgrade).then_some(wavering);
         Self { lab, services: Services::new(), pods: Vec::new(), pods_started: 0, pool: "lan", wavering, backup: None }
     }
 
@@ -67,11 +69,14 @@ impl<'a> Churn<'a> {
             }
             6 => self.edit_pool(random),
             _ if self.backup.is_some() => self.apply_service(number, random),
-            7 => {
-                let ready = random.random();
-                self.wavering.set_ready(ready);
-                format!("pod wavering ready: {ready}")
-            }
+            7 => match self.wavering {
+                Some(pod) => {
+                    let ready = random.random();
+                    pod.set_ready(ready);
+                    format!("pod wavering ready: {ready}")
+                }
+                None => self.change_pod(random),
+            },
             _ => self.change_pod(random),
         }
     }

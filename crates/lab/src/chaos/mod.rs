@@ -76,7 +76,15 @@ struct Storm<'a> {
 impl<'a> Storm<'a> {
     fn new(scene: &'a Scene, random: &'a mut StdRng, upgrades: Vec<Fault>) -> Self {
         let is_upgrade = !upgrades.is_empty();
-        Self { scene, random, churn: Churn::new(scene), upgrades, is_upgrade, history: Vec::new(), lasting: Vec::new() }
+        Self {
+            scene,
+            random,
+            churn: Churn::new(scene, is_upgrade),
+            upgrades,
+            is_upgrade,
+            history: Vec::new(),
+            lasting: Vec::new(),
+        }
     }
 
     fn rage(mut self, duration: Duration, options: &Options) {
