@@ -212,7 +212,7 @@ fn many_leases_stay_below_a_switchs_limit() {
 
 #[test]
 fn damaged_and_foreign_replies_cause_no_panic_and_no_unusable_address() {
-    let scale = std::env::var("FUZZ_SCALE").map_or(1, |scale| scale.parse().unwrap());
+    let scale = option_env!("FUZZ_SCALE").map_or(1, |scale| scale.parse().unwrap());
     for round in 0..20_000 * scale {
         let mut scene = Scene::new(holding(600));
         scene.clients.tick(Time::ZERO).iter().for_each(|(_, frame)| {

@@ -70,7 +70,7 @@ fn damaged_truncated_and_random_frames_move_nothing() {
     let (mut lan, history) = cluster_with_history();
     let (key, mut dice) = (Key::new(b"ours"), Dice(1));
     let originals: Vec<_> = history.iter().map(|packet| packet.encode(&key)).collect();
-    let scale = std::env::var("FUZZ_SCALE").map_or(1, |scale| scale.parse().unwrap());
+    let scale = option_env!("FUZZ_SCALE").map_or(1, |scale| scale.parse().unwrap());
     for _ in 0..20_000 * scale {
         let original = &originals[dice.below(originals.len())];
         let mut bytes = original.clone();

@@ -3,8 +3,8 @@
 //! The work is done on a thread of its own, which never waits for the API server, nftables or a disk.
 
 mod figures;
-mod gateways;
 mod leases;
+mod neighbors;
 mod node_health;
 mod sources;
 mod store;
@@ -92,12 +92,12 @@ impl L2 {
         if may_probe {
             tokio::spawn(sources::keep_checked(facts.clone(), filtered));
         }
-        tokio::spawn(gateways::resolve_when_links_return(facts.clone()));
+        tokio::spawn(neighbors::resolve_after_outages(facts.clone()));
         let (reports, leases) = watch::channel(Vec::new());
         tokio::spawn(leases::keep_leased(plan.subscribe(), facts.clone(), reports));
         let (return_paths, wanted_paths) = watch::channel(None);
         let (errors, return_path_error) = watch::channel(None);
-        tokio::spawn(gateways::keep_resolved(wanted_paths.clone()));
+        tokio::spawn(neighbors::keep_gateways_resolved(wanted_paths.clone()));
         tokio::spawn(keep_return_paths(wanted_paths, errors, expiry, marks));
         Ok(Self { plan, presumed, fitness, traffic, return_paths, return_path_error, facts, leases })
     }

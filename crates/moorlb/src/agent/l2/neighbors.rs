@@ -1,6 +1,6 @@
-//! Finds the MACs of gateways where the kernel would not, or only late.
+//! Finds the MACs of gateways and other neighbours where the kernel would not, or only late.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
@@ -19,12 +19,14 @@ use tokio::time::{sleep, timeout};
 const REFRESH: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// Switches limit ARP.
+const MOST_AT_ONCE: usize = 6;
 
 type Gateways = BTreeMap<(u32, IpAddr), Link>;
 
 /// For the links where this node has no address in the gateway's subnet. The kernel would ask from another link's
 /// address, which routers ignore, or for IPv6 perhaps not at all.
-pub(super) async fn keep_resolved(mut paths: watch::Receiver<Option<Vec<ReturnPath>>>) {
+pub(super) async fn keep_gateways_resolved(mut paths: watch::Receiver<Option<Vec<ReturnPath>>>) {
     let mut failing = false;
     loop {
         let gateways = off_subnet(paths.borrow_and_update().as_deref());
@@ -44,15 +46,20 @@ pub(super) async fn keep_resolved(mut paths: watch::Receiver<Option<Vec<ReturnPa
     }
 }
 
-/// Other nodes hand connections over as soon as a link is back. The kernel, which has asked in vain meanwhile, would
-/// hold their replies for up to a second.
-pub(super) async fn resolve_when_links_return(mut facts: watch::Receiver<L2Facts>) {
-    let mut down = BTreeSet::new();
+/// Connections go to a node as soon as it answers again. The kernel, which has asked for its neighbours in vain
+/// meanwhile, would hold their packets until its next try, for up to a second.
+pub(super) async fn resolve_after_outages(mut facts: watch::Receiver<L2Facts>) {
+    let mut before = facts.borrow().clone();
     while facts.changed().await.is_ok() {
-        let links = facts.borrow_and_update().links.clone();
-        let returned = links.iter().filter(|link| link.up && down.contains(&link.index));
-        join_all(returned.flat_map(|link| link.gateways.iter().map(move |gateway| resolve(link, *gateway)))).await;
-        down = links.iter().filter(|link| !link.up).map(|link| link.index).collect();
+        let now = facts.borrow_and_update().clone();
+        let was_down = |link: &Link| before.links.named(&link.name).is_some_and(|link| !link.up);
+        if now.links.iter().any(|link| link.up && was_down(link)) || !before.unreachable.is_subset(&now.unreachable) {
+            let on_link = |(index, address)| Some((now.links.iter().find(|link| link.index == index)?, address));
+            let mut awaited = Vec::from_iter(neighbors::awaited().await.into_iter().flatten().filter_map(on_link));
+            awaited.sort_by_key(|(link, address)| (!link.gateways.contains(address), link.gateways.is_empty()));
+            join_all(awaited.into_iter().take(MOST_AT_ONCE).map(|(link, address)| resolve(link, address))).await;
+        }
+        before = now;
     }
 }
 
@@ -61,21 +68,21 @@ fn off_subnet(paths: Option<&[ReturnPath]>) -> Gateways {
     paths.map(|path| ((path.link.index, path.gateway), path.link.clone())).collect()
 }
 
-async fn resolve(link: &Link, gateway: IpAddr) -> io::Result<()> {
-    let Some(request) = Message::resolve(link, gateway) else { return Ok(()) };
-    let socket = PacketSocket::open(link.index, if gateway.is_ipv4() { ETHER_TYPE_ARP } else { ETHER_TYPE_IPV6 })?;
+async fn resolve(link: &Link, neighbor: IpAddr) -> io::Result<()> {
+    let Some(request) = Message::resolve(link, neighbor) else { return Ok(()) };
+    let socket = PacketSocket::open(link.index, if neighbor.is_ipv4() { ETHER_TYPE_ARP } else { ETHER_TYPE_IPV6 })?;
     socket.send(&request.encode())?;
-    let mac = timeout(ANSWER_TIMEOUT, answer(&socket, gateway)).await.map_err(|_| io::Error::other("no answer"))?;
-    neighbors::confirm(link.index, gateway, mac).await
+    let mac = timeout(ANSWER_TIMEOUT, answer(&socket, neighbor)).await.map_err(|_| io::Error::other("no answer"))?;
+    neighbors::confirm(link.index, neighbor, mac).await
 }
 
-async fn answer(socket: &PacketSocket, gateway: IpAddr) -> Mac {
+async fn answer(socket: &PacketSocket, neighbor: IpAddr) -> Mac {
     let mut buffer = [0; 1514];
     loop {
         poll_fn(|context| socket.poll_arrival(context)).await;
         while let Some(length) = socket.receive(&mut buffer) {
             let binding = Message::decode(&buffer[..length]).and_then(|message| message.binding());
-            if let Some((_, mac)) = binding.filter(|(address, _)| *address == gateway) {
+            if let Some((_, mac)) = binding.filter(|(address, _)| *address == neighbor) {
                 return mac;
             }
             // A flood must not hold up the agent's loop.
