@@ -6,7 +6,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
 use moorlb_net::{Frontend, Mapping, Port};
-use nix::sys::socket::SockaddrStorage;
 use socket2::Socket;
 
 use crate::route::Route;
@@ -51,11 +50,5 @@ impl Frontends {
 }
 
 fn host_addresses() -> BTreeSet<IpAddr> {
-    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    entries.filter_map(|entry| Some(socket_address(&entry.address?)?.ip())).collect()
-}
-
-pub(crate) fn socket_address(address: &SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
-    v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
+    if_addrs::get_if_addrs().iter().flatten().map(if_addrs::Interface::ip).collect()
 }

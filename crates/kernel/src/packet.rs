@@ -102,7 +102,7 @@ impl Polled {
 }
 
 #[expect(unsafe_code, reason = "socket2 has no constructor for link-layer addresses")]
-pub(crate) fn link_address(link: u32, ether_type: u16) -> SockAddr {
+pub fn link_address(link: u32, ether_type: u16) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: `sockaddr_ll` is one of the platform's socket address types, and all zeroes is a valid one.
     let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };

@@ -10,8 +10,6 @@ use nix::sys::socket::{
 };
 use socket2::Socket;
 
-use crate::listener::socket_address;
-
 /// The two ends of a client's datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Ends {
@@ -64,4 +62,9 @@ pub(super) fn reply(socket: &Socket, ends: Ends, datagram: &[u8]) -> io::Result<
             send(&[ControlMessage::Ipv6PacketInfo(&info)])
         }
     }?)
+}
+
+fn socket_address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::from(*address));
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::from(*address)))
 }

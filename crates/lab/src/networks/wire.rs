@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use moorlb_kernel::packet::link_address;
 use nix::libc;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, bind, recvmsg, setsockopt, sockopt};
+use nix::net::if_::if_nametoindex;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use nix::sys::time::TimeVal;
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
@@ -44,11 +46,10 @@ impl Wire {
             SockFilter::new(KEEP_BYTES, 0, 0, u32::MAX),
         ]);
         let open = || -> std::io::Result<Socket> {
-            let mut own = nix::ifaddrs::getifaddrs()?.filter(|own| own.interface_name == interface);
-            let address = own.find_map(|own| own.address?.as_link_addr().copied()).ok_or(nix::Error::ENODEV)?;
+            let address = link_address(if_nametoindex(interface)?, libc::ETH_P_ALL as u16);
             let every_type = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
             let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(every_type))?;
-            bind(socket.as_raw_fd(), &address)?;
+            socket.bind(&address)?;
             socket.attach_filter(&filter)?;
             // What came before was not filtered.
             while (&socket).read(&mut [0]).is_ok() {}
