@@ -45,7 +45,7 @@ spec:
             periodSeconds: 2
           # No limits: a throttled agent misses heartbeats. With a smaller request, BFD flaps on a busy node.
           resources:
-            requests: {cpu: 100m, memory: 48Mi}
+            requests: {cpu: 100m, memory: 64Mi}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             # Kubernetes gives added capabilities to root alone.
