@@ -16,9 +16,9 @@ mod tables;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use moorlb_net::Protocol;
 use moorlb_net::mark::Marks;
 use moorlb_net::rules::{NodeRules, RuleChanges, Services};
+use moorlb_net::{Family, Protocol};
 
 use self::drops::Drops;
 use self::elements::Elements;
@@ -65,18 +65,23 @@ impl Deliver {
         &self.support
     }
 
-    /// Replaces the tables in one transaction. Open connections do not notice, and clients keep their pods.
+    /// Replaces the tables in one transaction. Connections do not notice, and clients keep their pods.
     pub fn load(&mut self, node: &NodeRules, services: &Services) -> Result<(), Error> {
         self.is_loaded = false;
         for rules in self.tables.services() {
             self.suspects.leave_service(rules);
         }
-        self.suspects.leave(self.support.families().into_iter().filter_map(installed::frontends).flatten(), true);
+        let mut earlier = Vec::new();
+        for family in self.support.families() {
+            let Some(frontends) = installed::frontends(family) else { continue };
+            self.suspects.leave(frontends, true);
+            earlier.push(family);
+        }
         for rules in services.values() {
             self.suspects.arrive(rules);
         }
-        match self.replace(node, services) {
-            Err(Error::Refused(_)) if self.survey()? => self.replace(node, services)?,
+        match self.replace(node, services, &earlier) {
+            Err(Error::Refused(_)) if self.survey()? => self.replace(node, services, &earlier)?,
             outcome => outcome?,
         }
         self.is_loaded = true;
@@ -128,13 +133,19 @@ impl Deliver {
         if self.support == Support::presumed() { Ok(false) } else { self.survey() }
     }
 
-    fn replace(&mut self, node: &NodeRules, services: &Services) -> Result<(), Error> {
+    /// `earlier` are the families that have a table now.
+    fn replace(&mut self, node: &NodeRules, services: &Services, earlier: &[Family]) -> Result<(), Error> {
         let families = self.support.families();
         let mut script = String::new();
+        let mut afterwards = String::new();
         for (family, missing) in self.support.tables() {
             script += &ruleset::delete(family);
             script += &ruleset::create(family, missing, self.marks);
             script += &ruleset::renew(family, self.expiry);
+            if earlier.contains(&family) {
+                script += &ruleset::add_second_look(family);
+                afterwards += &ruleset::delete_second_look(family);
+            }
         }
         self.tables = Tables::default();
         let all = services.iter().map(|(id, rules)| (*id, Some(rules.clone()))).collect();
@@ -142,7 +153,9 @@ impl Deliver {
         script += &installed::clients(&families).script_from(&Elements::default(), &families);
         self.drops.read();
         self.monitor.reset();
-        self.monitor.commit(&script).inspect(|()| self.drops.note_new_tables())
+        self.monitor.commit(&script)?;
+        self.drops.note_new_tables();
+        if afterwards.is_empty() { Ok(()) } else { self.monitor.commit(&afterwards) }
     }
 
     /// Returns whether there are other rules to load now. A kernel that takes no family at all is left to say so.

@@ -184,6 +184,22 @@ pub(super) fn delete_localhost(own: IpAddr) -> String {
     delete_chains(Family::of(own), include_str!("localhost.nft"))
 }
 
+/// For the transaction that replaces a table. Linux runs the new table's chains before the old one's, so a packet can
+/// find the new ones still empty, and the old ones emptied. Copies that run after both catch it.
+pub(super) fn add_second_look(family: Family) -> String {
+    expand(format!("table $ip {TABLE} {{\n{}}}\n", second_look()), family)
+}
+
+pub(super) fn delete_second_look(family: Family) -> String {
+    delete_chains(family, &second_look())
+}
+
+fn second_look() -> String {
+    let translating = include_str!("ruleset.nft").split("\n\n").filter(|chain| chain.contains("type nat hook"));
+    let copies: String = translating.map(|chain| chain.replace("\tchain ", "\tchain second_") + "\n").collect();
+    copies.replace("priority -110;", "priority -109;").replace("priority 90;", "priority 91;")
+}
+
 /// The last first, since a chain can lead only to an earlier one.
 fn delete_chains(family: Family, template: &str) -> String {
     let names = template.lines().rev().filter_map(|line| line.trim().strip_prefix("chain ")?.strip_suffix(" {"));

@@ -7,6 +7,7 @@ mod drops;
 mod guests;
 mod handshakes;
 mod network;
+mod replacing;
 mod scale;
 mod support;
 mod tables;

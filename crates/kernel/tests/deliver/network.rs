@@ -49,7 +49,7 @@ impl Network {
 
     /// Does what the steer stage would, and what a CNI might, to each packet that arrives or is sent.
     pub(crate) fn stamp(&self, priority: u32, mark: u32) {
-        let rule = format!("meta l4proto tcp meta priority set {} meta mark set {mark}", class(priority));
+        let rule = format!("meta l4proto {{ tcp, udp }} meta priority set {} meta mark set {mark}", class(priority));
         let chain = |hook| format!("chain {hook} {{\ntype filter hook {hook} priority raw\n{rule}\n}}\n");
         let chains = chain("prerouting") + &chain("output");
         nft::commit(&format!("table inet stamp\ndelete table inet stamp\ntable inet stamp {{\n{chains}}}")).unwrap();

@@ -183,26 +183,6 @@ fn no_connection_is_refused_while_backends_change() {
 }
 
 #[test]
-fn no_client_is_hidden_while_the_tables_are_replaced() {
-    let (network, mut stage) = Network::start();
-    let family = Family::V4;
-    let rules = service(family, [80], group(local(&backends(family, [1]))));
-    load(&mut stage, [rules.clone()]);
-    let is_done = AtomicBool::new(false);
-    let connect = || {
-        let clients = (0..1_000_000).map(|count| client(family, (count % 999) as u16 + 1));
-        let clients = clients.take_while(|_| !is_done.load(Ordering::Relaxed));
-        clients.map(|from| assert_eq!(ask(from, (vip(family), 80), TIMEOUT).unwrap().source, from)).count()
-    };
-    std::thread::scope(|scope| {
-        let connections = scope.spawn(|| network.clients.run(connect));
-        (0..100).for_each(|_| load(&mut stage, [rules.clone()]));
-        is_done.store(true, Ordering::Relaxed);
-        assert!(connections.join().unwrap() > 0);
-    });
-}
-
-#[test]
 fn a_udp_flow_moves_only_when_its_pod_is_gone() {
     let (network, mut stage) = Network::start();
     for family in Family::BOTH {
