@@ -51,6 +51,12 @@ impl Lab {
         !self.api().get("Lease", &format!("{NAMESPACE}/moorlb-agent-{}", node.name())).is_null()
     }
 
+    /// An agent takes up to a second to see a new listener.
+    pub fn reports_listener(&self, node: &Node, port: u16) -> bool {
+        let report = self.api().get("NodeReport", node.name());
+        items(&report["status"]["listeners"]).iter().any(|listener| listener["port"] == port)
+    }
+
     /// Whether `node` reports a verdict, in both families, on its direct path to `other`.
     pub fn has_probed(&self, node: &Node, other: &Node) -> bool {
         let link = self.api().get("NodeReport", node.name())["status"]["steer"]["links"][0].take();

@@ -98,6 +98,7 @@ pub(crate) fn keepaliveds_address_answers_wherever_it_is(lab: &Lab) {
 pub(crate) fn a_pool_of_a_nodes_own_address_serves_it(lab: &Lab) {
     let (vps, own) = (lab.node(0), lab.node(0).addresses().v4);
     let _sshd = vps.serve("sshd", 2222);
+    eventually("the agent has seen it", || lab.reports_listener(vps, 2222));
     lab.pod("web-1", "web", vps).port(TARGET).start();
     pool(lab, "public", json!({"addresses": [format!("{own}/32")]}));
     let service = |name, port| {

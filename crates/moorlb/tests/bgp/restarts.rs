@@ -32,7 +32,8 @@ pub(crate) fn a_stopped_or_unplugged_node_is_withdrawn(lab: &Lab, software: Soft
     lab.api().delete("BGPPeer", "router");
     within(PROMPTLY, "a deleted peer is told", || routed_via(lab, &router, &addresses, &[]));
     eventually("its report goes", || peering(lab, lab.node(0), "router").is_null());
-    assert_eq!(lab.node(0).sh("ss -Hun dport = :3784"), "");
+    // BFD repeats its last word first.
+    eventually("its sockets close", || equal(lab.node(0).sh("ss -Hun dport = :3784"), ""));
 }
 
 pub(crate) fn a_graceful_restart_loses_no_packet(lab: &Lab, software: Software) {

@@ -103,9 +103,7 @@ fn the_host_keeps_its_ssh_port(lab: &Lab) {
 
 fn a_listener_keeps_its_port_even_if_it_starts_later(lab: &Lab) {
     let early = lab.node(1).serve("early", 8604);
-    eventually("the agent reports the listener", || {
-        lab.api().get("NodeReport", "node2")["status"]["listeners"].to_string().contains("8604")
-    });
+    eventually("the agent reports the listener", || lab.reports_listener(lab.node(1), 8604));
     backend(lab, "polite-1", 0);
     let service = service(lab, "polite", 8604).apply();
     wait_for_nodes(&service, [lab.node(0), lab.node(2)]);
@@ -138,7 +136,7 @@ fn a_listener_on_loopback_is_no_conflict(lab: &Lab) {
 
     // Once a later listener has been reported, the loopback one has been seen too.
     let _marker = lab.node(0).serve("marker", 8605);
-    eventually("the marker is reported", || lab.api().get("NodeReport", "node1").to_string().contains("8605"));
+    eventually("the marker is reported", || lab.reports_listener(lab.node(0), 8605));
     assert_eq!(service.addresses(), addresses_of(lab.nodes()));
     answers_udp(lab.client(), (lab.node(0).addresses().v4, 53), "dns-1");
 }

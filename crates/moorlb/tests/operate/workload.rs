@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use moorlb_lab::{Finally, Lab, Node, Pod, consistently, equal, eventually, within};
 
-use crate::support::{POD_PORT, PORT, get, items};
+use crate::support::{POD_PORT, PORT, get};
 
 const PLANS: &str = "moorlb_agent_sync_duration_seconds_count";
 const FILL: &str = "moorlb_flow_table_fill_ratio";
@@ -16,11 +16,6 @@ fn metric(node: &Node, name: &str) -> Result<f64, String> {
     let series = page.lines().find(|line| line.split(['{', ' ']).next() == Some(name));
     let value = series.and_then(|line| line.rsplit(' ').next()?.parse().ok());
     value.ok_or_else(|| format!("{} has no {name}", node.name()))
-}
-
-fn reports_listener(lab: &Lab, node: &Node, port: u16) -> bool {
-    let report = lab.api().get("NodeReport", node.name());
-    items(&report["status"]["listeners"]).iter().any(|listener| listener["port"] == port)
 }
 
 /// A Service on node addresses, whose pod is on the first node and sees the clients of the second.
@@ -54,11 +49,11 @@ pub(crate) fn unrelated_sockets_and_pods_cause_no_plan(lab: &Lab) {
         let link = Finally(|| drop(node.ip("link delete cali0123456789a")));
         let server = node.serve("unrelated", port);
         // The report shows that the agent has looked at the host.
-        eventually("the socket is reported", || reports_listener(lab, node, port));
+        eventually("the socket is reported", || lab.reports_listener(node, port));
         other.delete();
         drop(link);
         drop(server);
-        eventually("the socket is no longer reported", || !reports_listener(lab, node, port));
+        eventually("the socket is no longer reported", || !lab.reports_listener(node, port));
     }
     consistently(Duration::from_secs(1), "nothing has been planned", || equal(&plans(), &settled));
 
