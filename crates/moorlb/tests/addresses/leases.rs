@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use moorlb_lab::{DhcpProgram, DhcpServer, Lab, Service, consistently, equal, eventually, json, load};
+use moorlb_lab::{DhcpLease, DhcpProgram, DhcpServer, Lab, Service, consistently, equal, eventually, json, load};
 
 use crate::{PORT, TARGET, assert_first_client_is_seen, fetch, pool, try_fetch, wait_for_addresses, wait_for_words};
 
@@ -16,11 +16,16 @@ fn leased(lab: &Lab, name: &str) -> (Service, IpAddr) {
     (service, address)
 }
 
+/// dnsmasq rewrites its file in place.
+#[track_caller]
+fn listed(server: &DhcpServer<'_>, address: IpAddr) -> DhcpLease {
+    eventually("the server lists it", || server.lease(address))
+}
+
 #[track_caller]
 fn wait_for_renewal(server: &DhcpServer<'_>, address: IpAddr) {
-    let expires = || server.lease(address).map(|lease| lease.expires);
-    let before = eventually("the server lists it", expires);
-    eventually("the lease is renewed", || expires() > Some(before));
+    let before = listed(server, address).expires;
+    eventually("the lease is renewed", || listed(server, address).expires > before);
 }
 
 pub(crate) fn dnsmasq_lists_reserves_and_gets_back_a_lease(lab: &Lab) {
@@ -37,7 +42,7 @@ fn lists_reserves_and_gets_back_a_lease(lab: &Lab, program: DhcpProgram, first: 
     lab.pod("web-1", "web", lab.node(0)).port(TARGET).start();
     let (service, address) = leased(lab, &name);
     assert_first_client_is_seen(lab, lab.node(0), address);
-    let lease = server.lease(address).unwrap();
+    let lease = listed(&server, address);
     assert_eq!(lease.name, format!("{name}-default"));
     wait_for_words(&service, &lease.mac);
     (0..2).for_each(|_| wait_for_renewal(&server, address));
@@ -45,7 +50,7 @@ fn lists_reserves_and_gets_back_a_lease(lab: &Lab, program: DhcpProgram, first: 
     service.delete();
     eventually("the lease is released", || equal(server.lease(address), None));
     let (service, again) = leased(lab, &name);
-    assert_eq!((again, server.lease(address).unwrap().mac), (address, lease.mac.clone()));
+    assert_eq!((again, listed(&server, address).mac), (address, lease.mac.clone()));
 
     let reserved = lab.lan().addresses(first + 15).v4;
     fetch(lab.outside(), address);

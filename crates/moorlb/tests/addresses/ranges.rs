@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use moorlb_lab::{Account, Answer, Failure, Host, Lab, Node, Pod, Server, Service, equal, eventually, json};
+use moorlb_lab::{Account, Answer, Failure, Host, Lab, Node, Pod, Server, Service, equal, eventually, json, within};
 
 use crate::{PORT, TARGET, annotate, fetch, pool, try_fetch, wait_for_words};
 
@@ -11,6 +11,7 @@ const RANGES: &str = "moorlb.io/port-ranges";
 /// The first, one in between and the last of the range, and its neighbours.
 const INSIDE: [u16; 3] = [10_000, 14_321, 20_000];
 const OUTSIDE: [u16; 2] = [9999, 20_001];
+const BEFORE_A_FLOW_EXPIRES: Duration = Duration::from_secs(20);
 
 fn pod(lab: &Lab, name: &str, node: &Node) -> Pod {
     let ports = INSIDE.into_iter().chain(OUTSIDE).chain([TARGET, 5061, 10_050]);
@@ -101,7 +102,12 @@ pub(crate) fn a_host_process_keeps_its_port_and_edits_keep_the_flows(lab: &Lab) 
         equal(call.ask().map(|one| one.server), Ok("sip-2".to_owned()))
     });
     service.delete();
-    eventually("the call ends with the Service", || call.ask().is_err());
+    // In silence: a reply in flight would be masqueraded as the pod's own datagram, which opens the way again.
+    let tracked = format!("conntrack -L -p udp --dst-nat --sport {}", call.socket.local_addr().unwrap().port());
+    within(BEFORE_A_FLOW_EXPIRES, "its flow is deleted", || {
+        lab.nodes().iter().all(|node| node.sh(&tracked).is_empty())
+    });
+    assert!(call.ask().is_err(), "the call ends with the Service");
 }
 
 pub(crate) fn the_edge_opens_them_as_far_as_its_files_allow(lab: &Lab) {

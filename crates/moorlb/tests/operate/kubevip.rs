@@ -94,6 +94,8 @@ fn the_agents_give_way_to_a_program_that_comes_back(lab: &Lab, nodes: &[&Node], 
         || nodes[0].enter(|| TcpStream::connect_timeout(&(address, 6443).into(), LONGEST_GAP).is_ok());
     eventually("an agent that knows nothing of that can reach the API server", reaches_the_server);
     agent.resume();
+    // Until then it would take the address as soon as that is free.
+    eventually("it has caught up", || !nodes[0].nft("list set ip moorlb floating").contains(&address.to_string()));
     drop(kube_vip);
     assert_eq!(lab.holder(address).name(), nodes[2].name());
     eventually("it answers", || lab.outside().fetch_tcp((address, 22)));

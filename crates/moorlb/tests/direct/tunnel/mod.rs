@@ -45,14 +45,15 @@ pub(super) fn the_pod_sees_the_client_which_talks_to_the_entry_node_alone(lab: &
     let port = &pod.node().link().port;
     let _filter = lab
         .filter_frames("hidden", &format!("iifname {port} th sport {PORT} drop\noifname {port} th dport {PORT} drop"));
+    // Earlier cases have left theirs. It fails if there is nothing to delete.
+    lab.nodes()
+        .iter()
+        .for_each(|node| drop(node.try_sh("conntrack -D -f ipv4 --dst-nat; conntrack -D -f ipv6 --dst-nat")));
     sees_both_clients(lab, &targets);
-    for node in lab.nodes().iter().filter(|node| node.name() != pod.node().name()) {
-        let tracked = node.sh("conntrack -L -f ipv4; conntrack -L -f ipv6");
-        assert!(
-            !tracked.contains(&format!("sport={TARGET} dport={PORT}")),
-            "{} translates a flow:\n{tracked}",
-            node.name()
-        );
+    for node in lab.nodes() {
+        let flows = node.sh("conntrack -L -f ipv4 --dst-nat; conntrack -L -f ipv6 --dst-nat");
+        let translates = flows.contains(&format!("dport={PORT} "));
+        assert_eq!(translates, node.name() == pod.node().name(), "{}:\n{flows}", node.name());
     }
 
     let explained = lab.moorlb(&["explain", "vip", "-o", "json"]).json();
