@@ -16,11 +16,13 @@ const REPLACEMENTS: u64 = 30;
 #[test]
 fn each_first_packet_leaves_as_it_would_have() {
     let (network, mut stage) = Network::start();
-    let steered = (Family::V6, LOCAL_PRIORITY, client(Family::V6, 1), pod(Family::V6, 2));
-    let masqueraded = (Family::V4, 0, node_address(Family::V4, 2), pod(Family::V4, 1));
-    for (family, priority, source, backend) in [steered, masqueraded] {
-        let (remote, own) = (backends(family, [1]), local(&backends(family, [2])));
-        let lists = BackendGroup { inside: remote.clone(), outside: remote, local: own, ..BackendGroup::default() };
+    let (v4, v6) = (Family::V4, Family::V6);
+    let (remote, own) = (|family| backends(family, [1]), |family| local(&backends(family, [2])));
+    let steered = (v6, LOCAL_PRIORITY, remote(v6), client(v6, 1), pod(v6, 2));
+    let kept_here = (v4, 0, own(v4), client(v4, 1), pod(v4, 2));
+    let masqueraded = (v4, 0, remote(v4), node_address(v4, 2), pod(v4, 1));
+    for (family, priority, outside, source, backend) in [steered, kept_here, masqueraded] {
+        let lists = BackendGroup { inside: remote(family), outside, local: own(family), ..BackendGroup::default() };
         let rules = ServiceRules { routes: vec![route(vip(family), Protocol::Udp, 53)], ..service(family, [], lists) };
         load(&mut stage, [rules.clone()]);
         network.stamp(priority, 0);
